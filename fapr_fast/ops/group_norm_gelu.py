@@ -1,0 +1,64 @@
+"""GroupNorm followed by exact GELU."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fapr_fast.ops.backends import KERNEL_DTYPES, runs_definition
+from fapr_fast.ops.checks import check_companion, check_count, check_float, check_maps
+from fapr_fast.ops.registry import define_kernel, differentiate
+from fapr_kernels.layout import empty_as
+
+
+def definition(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
+    # F.group_norm refuses a group of one value, which a 1x1 map can give.
+    return F.gelu(torch.group_norm(x, groups, weight.to(x.dtype), bias.to(x.dtype), eps)).to(x.dtype)
+
+
+def group_norm_gelu(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
+    """`F.gelu(F.group_norm(x, groups, weight, bias, eps))`. Half-precision `x` may have FP32 parameters."""
+    check_maps("x", x)
+    check_count("groups", groups, 1)
+    if x.shape[1] % groups:
+        raise ValueError(f"groups must divide the {x.shape[1]} channels of x, got {groups}")
+    if not eps >= 0:
+        raise ValueError(f"eps must not be negative, got {eps}")
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        check_float(name, parameter)
+        master_copy = parameter.dtype == torch.float32 and x.dtype in KERNEL_DTYPES
+        check_companion(name, parameter, x.shape[1:2], x, mixed=master_copy)
+    if runs_definition(x):
+        return definition(x, groups, weight, bias, eps)
+    return _forward(x, groups, weight, bias, eps)[0]
+
+
+# The second result holds each group's mean and reciprocal deviation.
+_forward = define_kernel(
+    "group_norm_gelu(Tensor x, int groups, Tensor weight, Tensor bias, float eps) -> (Tensor, Tensor)",
+    lambda x, groups, *rest: (empty_as(x), x.new_empty(x.shape[0], groups, 2, dtype=torch.float32)),
+)
+_backward = define_kernel(
+    "group_norm_gelu_backward(Tensor grad, Tensor x, Tensor weight, Tensor bias, Tensor statistics)"
+    " -> (Tensor, Tensor, Tensor)",
+    lambda grad, x, weight, bias, _: (
+        empty_as(x),
+        weight.new_empty(weight.shape),
+        bias.new_empty(bias.shape),
+    ),
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, _, weight, bias, _ = inputs
+    ctx.save_for_backward(x, weight, bias, output[1])
+    ctx.mark_non_differentiable(output[1])
+
+
+def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    grad_x, grad_weight, grad_bias = _backward(grad, *ctx.saved_tensors)
+    return grad_x, None, grad_weight, grad_bias, None
+
+
+differentiate(_forward, _save, _gradients)

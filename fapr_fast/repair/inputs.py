@@ -1,0 +1,77 @@
+"""What `Repair` accepts."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fapr_fast.ops.checks import check_companion, check_maps, half_size
+from fapr_fast.ops.registry import define, differentiate
+
+
+def check_shapes(
+    probability: Tensor,
+    features: Sequence[Tensor],
+    missed: Tensor | None,
+    channels: Sequence[int],
+    weight: Tensor,
+) -> None:
+    check_maps("probability", probability, 1)
+    check_companion("the repair's weight", weight, weight.shape, probability)
+    if isinstance(features, Tensor) or len(features) != len(channels):
+        raise ValueError(f"features must be a sequence of {len(channels)} tensors, with channels {channels}")
+    batch, _, height, width = probability.shape
+    for index, (feature, count) in enumerate(zip(features, channels, strict=True)):
+        height, width = half_size(height), half_size(width)
+        check_companion(f"features[{index}]", feature, (batch, count, height, width), probability)
+    if missed is None:
+        return
+    if not isinstance(missed, Tensor) or missed.dtype != torch.bool:
+        raise TypeError(
+            f"missed must be a tensor of dtype bool, got {getattr(missed, 'dtype', type(missed))}"
+        )
+    if missed.shape != (batch,):
+        raise ValueError(f"missed must have shape ({batch},), got {tuple(missed.shape)}")
+
+
+def checked_values(probability: Tensor, features: Sequence[Tensor]) -> Tensor:
+    """Return `probability` once it is known to lie in [0, 1], and the features to be finite."""
+    if torch.compiler.is_compiling():
+        return _checked(probability, [feature.detach() for feature in features])
+    _check_values(probability, features)
+    return probability
+
+
+@torch.no_grad()
+def _check_values(probability: Tensor, features: Sequence[Tensor]) -> None:
+    if probability.shape[0] == 0 or probability.is_meta:
+        return
+    sums = [feature.sum(dtype=torch.promote_types(feature.dtype, torch.float32)) for feature in features]
+    low, high, *totals = torch.stack([*probability.aminmax(), *sums]).tolist()
+    if math.isnan(low):
+        raise ValueError("probability contains NaN")
+    if low < 0 or high > 1:
+        raise ValueError(f"probability must lie in [0, 1], got {low:.4g} to {high:.4g}: are these logits?")
+    for index, total in enumerate(totals):
+        if not math.isfinite(total):
+            raise ValueError(f"features[{index}] contains NaN or infinity")
+
+
+def _check_and_copy(probability: Tensor, features: list[Tensor]) -> Tensor:
+    _check_values(probability, features)
+    return probability.clone()
+
+
+# As an op whose result is used, the check stays in a compiled graph without breaking it.
+_checked = define(
+    "checked(Tensor probability, Tensor[] features) -> Tensor",
+    _check_and_copy,
+    lambda probability, features: torch.empty_like(probability),
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+differentiate(
+    _checked,
+    lambda ctx, inputs, output: setattr(ctx, "levels", len(inputs[1])),
+    lambda ctx, grad: (grad, [None] * ctx.levels),
+)

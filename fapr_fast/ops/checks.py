@@ -22,9 +22,7 @@ def check_maps(name: str, tensor: Tensor, channels: int | None = None) -> None:
         raise ValueError(f"{name} must have shape (N, {channels or 'C'}, H, W), got {tuple(tensor.shape)}")
 
 
-def check_companion(
-    name: str, tensor: Tensor, shape: tuple[int, ...], first: Tensor, mixed: bool = False
-) -> None:
+def check_companion(name: str, tensor: Tensor, shape: tuple[int, ...], first: Tensor, mixed: bool = False) -> None:
     """A tensor of this shape on `first`'s device, with its dtype unless `mixed` or autocast is on."""
     check_float(name, tensor)
     if tensor.shape != shape:

@@ -19,15 +19,11 @@ from fapr_fast.ops.upsample_conv import definition as upsample_conv
 from fapr_kernels.layout import empty_as
 
 
-def definition(
-    features: Sequence[Tensor], parameters: Sequence[Tensor], size: tuple[int, int], groups: int
-) -> Tensor:
+def definition(features: Sequence[Tensor], parameters: Sequence[Tensor], size: tuple[int, int], groups: int) -> Tensor:
     x = features[-1]
     for level, skip in enumerate([*features[-2::-1], None]):
         conv1, scale1, shift1, conv2, scale2, shift2 = parameters[6 * level : 6 * level + 6]
-        x = group_norm_gelu(
-            upsample_conv(x, skip, conv1, size if skip is None else None), groups, scale1, shift1
-        )
+        x = group_norm_gelu(upsample_conv(x, skip, conv1, size if skip is None else None), groups, scale1, shift1)
         x = group_norm_gelu(F.conv2d(x, conv2, padding=1), groups, scale2, shift2)
     return F.conv2d(x, parameters[-2], parameters[-1])
 
@@ -48,9 +44,7 @@ def _fake(features: list[Tensor], *rest: Any) -> list[Tensor]:
     return launcher("decode", features[0].device.type).empty_results(features, *rest)
 
 
-def _fake_backward(
-    grad: Tensor, features: list[Tensor], parameters: list[Tensor], *rest: Any
-) -> list[Tensor]:
+def _fake_backward(grad: Tensor, features: list[Tensor], parameters: list[Tensor], *rest: Any) -> list[Tensor]:
     feature_grads = [empty_as(feature) for feature in features] if rest[-1] else []
     return [parameter.new_empty(parameter.shape) for parameter in parameters] + feature_grads
 

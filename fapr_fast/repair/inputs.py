@@ -28,9 +28,7 @@ def check_shapes(
     if missed is None:
         return
     if not isinstance(missed, Tensor) or missed.dtype != torch.bool:
-        raise TypeError(
-            f"missed must be a tensor of dtype bool, got {getattr(missed, 'dtype', type(missed))}"
-        )
+        raise TypeError(f"missed must be a tensor of dtype bool, got {getattr(missed, 'dtype', type(missed))}")
     if missed.shape != (batch,):
         raise ValueError(f"missed must have shape ({batch},), got {tuple(missed.shape)}")
 

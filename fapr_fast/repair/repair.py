@@ -44,9 +44,7 @@ class Repair(nn.Module):
     map, and each next one half again, rounded up.
     """
 
-    def __init__(
-        self, channels: Sequence[int] = (16, 32, 128, 160, 256), preset: str | Architecture = "paper"
-    ) -> None:
+    def __init__(self, channels: Sequence[int] = (16, 32, 128, 160, 256), preset: str | Architecture = "paper") -> None:
         super().__init__()
         if not 3 <= len(channels) <= 6:
             raise ValueError(f"Repair takes 3 to 6 features, got {len(channels)} channel counts")
@@ -59,16 +57,12 @@ class Repair(nn.Module):
         self.suppress = Specialist(channels, self.architecture, removes=True)
         self.router = TailRouter(channels[-1], self.architecture.router_width)
 
-    def forward(
-        self, probability: Tensor, features: Sequence[Tensor], missed: Tensor | None = None
-    ) -> RepairResult:
+    def forward(self, probability: Tensor, features: Sequence[Tensor], missed: Tensor | None = None) -> RepairResult:
         """`missed`, (N,) bool, routes samples through the miss stage; None routes none."""
         check_shapes(probability, features, missed, self.channels, self.router.hidden.weight)
         return self.run(checked_values(probability, features), features, missed)
 
-    def run(
-        self, probability: Tensor, features: Sequence[Tensor], missed: Tensor | None = None
-    ) -> RepairResult:
+    def run(self, probability: Tensor, features: Sequence[Tensor], missed: Tensor | None = None) -> RepairResult:
         """`forward` for inputs that are known to be good."""
         first = self.recover_missed(probability, features, missed)
         masks, gates, steps = zip(first, *self.complete_and_suppress(first.mask, features), strict=True)
@@ -98,9 +92,7 @@ class Repair(nn.Module):
             route_logit = self.router(pooled, summary)[:, index]
             maps = specialists[index](mask, summary[:, 0], decoded, route_logit.sigmoid())
             mask = maps.mask
-            outcomes.append(
-                Outcome(mask, maps.gate, Step(None, maps.candidate_logit, maps.gate_logit, route_logit))
-            )
+            outcomes.append(Outcome(mask, maps.gate, Step(None, maps.candidate_logit, maps.gate_logit, route_logit)))
         return outcomes
 
     def decode(self, features: Sequence[Tensor], mask: Tensor, *specialists: Specialist) -> Sequence[Tensor]:

@@ -1,0 +1,75 @@
+"""The scans that a method accepts, and their way to the working size and back."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fapr_fast.ops.checks import check_companion, check_maps
+from fapr_fast.ops.registry import define, differentiate
+
+# Resampling may overshoot [0, 1] by a rounding error.
+ROUNDING = 1e-4
+
+
+def check_scans(images: Tensor, prediction: Tensor | None, needs_prediction: bool) -> None:
+    check_maps("images", images)
+    if images.shape[1] not in (1, 3):
+        raise ValueError(f"images must have shape (N, 1 or 3, H, W), got {tuple(images.shape)}")
+    if prediction is None and needs_prediction:
+        raise ValueError("this model repairs existing masks: pass them as `prediction`, with shape (N, 1, H, W)")
+    if prediction is not None:
+        if not needs_prediction:
+            raise ValueError("this model's base makes its own masks, so it takes no `prediction`")
+        check_companion("prediction", prediction, (images.shape[0], 1, *images.shape[2:]), images, mixed=True)
+
+
+def in_unit_range(maps: Tensor, name: str) -> Tensor:
+    """Return `maps` once they are known to lie in [0, 1]."""
+    if torch.compiler.is_compiling():
+        return _in_unit_range(maps, name)
+    _check_range(maps, name)
+    return maps
+
+
+def _check_range(maps: Tensor, name: str) -> None:
+    if maps.numel() == 0 or maps.is_meta:
+        return
+    low, high = torch.stack(maps.detach().aminmax()).tolist()
+    if math.isnan(low):
+        raise ValueError(f"there is NaN in {name}")
+    if low < -ROUNDING or high > 1 + ROUNDING:
+        advice = "divide 8-bit values by 255" if low >= 0 else "pass the values before any normalisation"
+        raise ValueError(f"{name} must lie in [0, 1], got {low:.4g} to {high:.4g}: {advice}")
+
+
+def _check_and_copy(maps: Tensor, name: str) -> Tensor:
+    _check_range(maps, name)
+    return maps.clone()
+
+
+# As an op whose result is used, the check stays in a compiled graph without breaking it.
+_in_unit_range = define(
+    "in_unit_range(Tensor maps, str name) -> Tensor",
+    _check_and_copy,
+    lambda maps, name: torch.empty_like(maps),
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+differentiate(_in_unit_range, lambda ctx, inputs, output: None, lambda ctx, grad: (grad, None))
+
+
+def resize(maps: Tensor, size: tuple[int, ...] | None) -> Tensor:
+    """Resample maps in [0, 1] bilinearly, with antialiasing where they shrink. None keeps their size."""
+    if size is None or maps.shape[2:] == size:
+        return maps
+    shrinks = maps.shape[2] > size[0] or maps.shape[3] > size[1]
+    exact = maps.to(torch.promote_types(maps.dtype, torch.float32))
+    return F.interpolate(exact, size, mode="bilinear", antialias=bool(shrinks)).clamp(0, 1).to(maps.dtype)
+
+
+def carry_over(prediction: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """Move `prediction` towards 0 or 1 by the share that `before` moved, so that it keeps its finer detail."""
+    added = (after - before).clamp(min=0) / (1 - before).clamp(min=1e-4)
+    removed = (before - after).clamp(min=0) / before.clamp(min=1e-4)
+    return prediction + added * (1 - prediction) - removed * prediction

@@ -1,0 +1,68 @@
+"""One scan, or one frame of a loop, and the files that belong to it."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+Split = Literal["train", "val", "test"]
+MaskOrientation = Literal["displayed", "stored"]
+
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
+SPLIT_SPELLINGS: dict[str, Split] = {
+    **dict.fromkeys(["train", "training", "tr"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "validate", "dev"], "val"),
+    **dict.fromkeys(["test", "testing", "ts"], "test"),
+}
+
+_UNSAFE_IN_FILE_NAME = re.compile(r"^\.|[/\\\x00-\x1f]" + (r'|[:*?"<>|]' if os.name == "nt" else ""))
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    name: str
+    image: Path
+    masks: tuple[Path, ...] = ()  # the truth is their union
+    split: Split | None = None
+    group: str = ""  # cases of one group share a split; by default each is alone in its own
+    prediction: Path | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict, hash=False)
+    frame: int | None = None  # None for a still image
+    labels: tuple[int, ...] = ()  # the lesion's values, where masks hold several
+    mask_orientation: MaskOrientation | None = None  # settles an image that EXIF turns
+
+    def __post_init__(self) -> None:
+        if not self.group:
+            object.__setattr__(self, "group", self.name)
+
+    @property
+    def file_stem(self) -> str:
+        """The name as one visible file name, which cannot point outside a folder."""
+        return _UNSAFE_IN_FILE_NAME.sub("_", self.name)
+
+
+def name_key(name: str) -> str:
+    """Equal for names that Windows or macOS would take for the same file."""
+    return unicodedata.normalize("NFC", _UNSAFE_IN_FILE_NAME.sub("_", name)).casefold()
+
+
+def require_distinct_names(cases: Iterable[Case]) -> None:
+    seen: dict[str, Case] = {}
+    for case in cases:
+        key = name_key(case.name)
+        if key in seen:
+            raise ValueError(
+                f"{seen[key].image} and {case.image} would both be written as {case.file_stem!r}: "
+                "give each its own name in a CSV's `case` column"
+            )
+        seen[key] = case
+
+
+def listing(items: Iterable[object], separator: str = ", ", limit: int = 5) -> str:
+    """The first few items, for a one-line message."""
+    texts = [str(item) for item in items]
+    rest = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
+    return separator.join(texts[:limit] + rest)

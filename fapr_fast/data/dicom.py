@@ -1,0 +1,62 @@
+"""DICOM stills and cine loops, through pydicom, a frame at a time."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fapr_fast.data.frames import Header, decoding, require_within_limit
+from fapr_fast.extras import require
+
+SUFFIXES = frozenset({".dcm", ".dicom", ".ima"})
+
+
+def is_dicom(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    if suffix in SUFFIXES:
+        return True
+    # Scanners export files with no suffix, or named by a dotted identifier.
+    if suffix[1:2].isalpha() or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM"
+
+
+def _tags(path: Path) -> Any:
+    tags = require("pydicom").dcmread(path, stop_before_pixels=True)
+    if "Rows" not in tags:
+        raise ValueError("this DICOM file holds no image")
+    require_within_limit(tags.Rows, tags.Columns)
+    return tags
+
+
+def header(path: Path) -> Header:
+    with decoding(path):
+        tags = _tags(path)
+        encoding = f"DICOM {tags.PhotometricInterpretation} {tags.BitsStored}-bit"
+        return Header((tags.Rows, tags.Columns), int(tags.get("NumberOfFrames") or 1), encoding)
+
+
+def pixels(path: Path, frame: int | None) -> tuple[np.ndarray, float]:
+    """One frame as (H, W) or (H, W, 3), and the value of white."""
+    codec = require("pydicom.pixels")
+    with decoding(path):
+        tags = _tags(path)
+        # Given a path, pydicom reads this frame's bytes alone, and it has already turned YBR into RGB.
+        source = require("pydicom").dcmread(path) if tags.file_meta.TransferSyntaxUID.is_deflated else path
+        values = codec.pixel_array(source, index=frame or 0)
+        if tags.PhotometricInterpretation == "PALETTE COLOR":
+            colours = codec.apply_color_lut(values, tags)[..., :3]
+            return colours, np.iinfo(colours.dtype).max
+        white = 2**tags.BitsStored - 1
+        if values.ndim == 2 and tags.BitsStored > 8 and tags.get("WindowWidth"):
+            values, white = _windowed(codec.apply_modality_lut(values, tags), tags), 1
+        elif tags.PixelRepresentation == 1:
+            values = values.astype(np.int64) + 2 ** (tags.BitsStored - 1)
+        return (white - values if tags.PhotometricInterpretation == "MONOCHROME1" else values), white
+
+
+def _windowed(values: np.ndarray, tags: Any) -> np.ndarray:
+    # pydicom's apply_windowing maps to a range that it does not report.
+    centre, width = (float(np.ravel(tag)[0]) for tag in (tags.WindowCenter, tags.WindowWidth))
+    return np.clip((values - (centre - 0.5)) / max(width - 1, 1) + 0.5, 0, 1)

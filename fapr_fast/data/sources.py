@@ -1,0 +1,99 @@
+"""From a CSV, a folder or a file to named cases."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from fapr_fast.data import dicom, pictures
+from fapr_fast.data.case import Case, MaskOrientation, name_key, require_distinct_names
+from fapr_fast.data.folders import read_folder
+from fapr_fast.data.frames import FILE_FAULTS
+from fapr_fast.data.images import frame_count, is_image
+from fapr_fast.data.masks import parse_label
+from fapr_fast.data.predictions import with_predictions
+from fapr_fast.data.table import read_table
+
+
+def read_cases(
+    source: str | Path,
+    *,
+    label: int | str | Iterable[int | str] = (),
+    predictions: str | Path | None = None,
+    mask_orientation: MaskOrientation | None = None,
+    encoding: str = "utf-8",
+) -> list[Case]:
+    """List the cases of a CSV, a data set's folder or one image file. Each frame of a loop is a case.
+
+    label: the lesion's value or values, in masks that hold several.
+    predictions: a folder of another tool's masks or probabilities, paired by name.
+    mask_orientation: whether masks were drawn on EXIF-rotated images as "displayed" or as "stored".
+    encoding: the CSV's.
+    """
+    if mask_orientation not in (None, *get_args(MaskOrientation)):
+        raise ValueError(f"mask_orientation is 'displayed' or 'stored', not {mask_orientation!r}")
+    labels = tuple(map(parse_label, label if isinstance(label, Iterable) and not isinstance(label, str) else [label]))
+    source = Path(source).absolute()
+    if not source.exists():
+        raise FileNotFoundError(f"{source} does not exist")
+    if source.is_dir():
+        found = read_folder(source).cases
+    elif is_image(source):
+        found = [Case("", source)]
+    elif source.suffix.lower() in (".csv", ".tsv", ".txt"):
+        found = read_table(source, encoding)
+    else:
+        raise ValueError(f"{source} is not a CSV, a folder, or an image (PNG, JPEG, TIFF, BMP, GIF, WebP or DICOM)")
+    if not found:
+        raise ValueError(f"{source} holds no images")
+    cases = [
+        frame
+        for case, name in zip(found, _names(found), strict=True)
+        for frame in _frames(replace(case, name=name, labels=labels, mask_orientation=mask_orientation))
+    ]
+    require_distinct_names(cases)
+    return cases if predictions is None else with_predictions(cases, predictions)
+
+
+def _stem(path: Path) -> str:
+    # The last number of a DICOM identifier is not a suffix.
+    return path.stem if path.suffix.lower() in pictures.SUFFIXES | dicom.SUFFIXES else path.name
+
+
+def _names(cases: list[Case]) -> list[str]:
+    """Each case's own name, or its image's stem, with folders in front where stems repeat."""
+    names = [case.name or _stem(case.image) for case in cases]
+    namesakes = defaultdict(list)
+    for index, case in enumerate(cases):
+        if not case.name:
+            namesakes[name_key(names[index])].append(index)
+    taken = {name_key(case.name) for case in cases}
+    for key, indices in namesakes.items():
+        if len(indices) == 1 and key not in taken:
+            taken.add(key)
+            indices.clear()
+    for indices in filter(None, namesakes.values()):
+        folders = [Path(os.path.normpath(cases[index].image.parent)) for index in indices]
+        shared = os.path.commonpath(folders)
+        for index, folder in zip(indices, folders, strict=True):
+            name = first = "_".join((*folder.relative_to(shared).parts, names[index]))
+            copy = 1
+            while name_key(name) in taken:
+                copy += 1
+                name = f"{first}_{copy}"
+            taken.add(name_key(name))
+            names[index] = name
+    return names
+
+
+def _frames(case: Case) -> Iterator[Case]:
+    try:
+        count = frame_count(case.image)
+    except FILE_FAULTS:  # reported when the case is loaded, so that the others can go ahead
+        count = 1
+    if count == 1:
+        yield case
+    else:
+        yield from (replace(case, name=f"{case.name}_frame{index:04d}", frame=index) for index in range(count))

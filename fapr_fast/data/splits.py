@@ -1,0 +1,112 @@
+"""Drawing splits, and refusing ones that leak."""
+
+import random
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+
+from fapr_fast.data import duplicates
+from fapr_fast.data.case import Case, Split, listing
+from fapr_fast.data.frames import FILE_FAULTS
+from fapr_fast.data.images import load_image
+from fapr_fast.data.masks import load_truth
+from fapr_fast.data.parallel import map_ahead
+
+SHARES: dict[Split, float] = {"train": 0.7, "val": 0.1, "test": 0.2}
+
+
+def _signatures(cases: Sequence[Case], with_masks: bool) -> list[np.ndarray]:
+    """Reads every case, so that one error can name all the faulty ones."""
+
+    def read(case: Case) -> np.ndarray | Exception:
+        try:
+            if with_masks:
+                load_truth(case)
+            return duplicates.signature(load_image(case))
+        except FILE_FAULTS as fault:
+            return fault
+
+    results = list(map_ahead(read, cases))
+    if faults := [result for result in results if isinstance(result, Exception)]:
+        reasons = listing(dict.fromkeys(map(str, faults)), "; ", limit=3)
+        raise ValueError(f"{len(faults)} of {len(cases)} cases cannot be used (`fapr check` lists all): {reasons}")
+    return [result for result in results if isinstance(result, np.ndarray)]
+
+
+def assign_splits(cases: Iterable[Case], seed: int = 0) -> list[Case]:
+    """Give a split to each case without one. Groups and near-duplicates stay together; given splits stay."""
+    cases = list(cases)
+    if all(case.split for case in cases):
+        return cases
+    ordered = sorted(cases, key=lambda case: case.name)  # so that the order of the rows does not matter
+    twins = duplicates.clusters(_signatures(ordered, with_masks=False), duplicates.NEAR)
+    joined = DisjointSet(case.group for case in ordered)
+    for members in sharing(ordered, twins.tolist()).values():
+        for case in members:
+            joined.merge(members[0].group, case.group)
+
+    split_of: dict[Hashable, Split] = {}
+    free = []
+    for key, members in sharing(ordered, [joined[case.group] for case in ordered]).items():
+        if given := [case.split for case in members if case.split]:
+            split_of[key] = given[0]
+        else:
+            free.append((key, len(members)))
+    random.Random(seed).shuffle(free)
+    split_of |= _deal(free, {case.split for case in cases})
+    # A group that has a split already outranks a resemblance.
+    of_group = {case.group: case.split for case in cases if case.split}
+    return [
+        replace(case, split=case.split or of_group.get(case.group) or split_of[joined[case.group]]) for case in cases
+    ]
+
+
+def _deal(units: list[tuple[Hashable, int]], given: set[Split | None]) -> dict[Hashable, Split]:
+    """Hand each unit, largest first, to the split that is furthest below its share."""
+    # A test or validation set that came with the data is a benchmark: nothing is added to it.
+    counts = {split: 0 for split in SHARES if split == "train" or split not in given}
+    dealt = {}
+    for key, size in sorted(units, key=lambda unit: -unit[1]):
+        dealt[key] = split = min(counts, key=lambda split: counts[split] / SHARES[split])
+        counts[split] += size
+    return dealt
+
+
+def sharing(cases: Iterable[Case], keys: Iterable[Hashable]) -> dict[Hashable, list[Case]]:
+    members = defaultdict(list)
+    for case, key in zip(cases, keys, strict=True):
+        members[key].append(case)
+    return members
+
+
+def _across_splits(cases: Sequence[Case], keys: Iterable[Hashable]) -> dict[Hashable, str]:
+    crossing = {}
+    for key, members in sharing(cases, keys).items():
+        first_in = {case.split: case for case in reversed(members) if case.split}
+        if len(first_in) > 1:
+            crossing[key] = " and ".join(f"{case.name} ({split})" for split, case in reversed(first_in.items()))
+    return crossing
+
+
+def group_leaks(cases: Sequence[Case]) -> list[str]:
+    crossing = _across_splits(cases, (case.group for case in cases))
+    return [f"group {group} holds {members}" for group, members in crossing.items()]
+
+
+def twin_leaks(cases: Sequence[Case], twins: np.ndarray) -> list[str]:
+    return list(_across_splits(cases, twins.tolist()).values())
+
+
+def require_trainable(cases: Iterable[Case]) -> None:
+    """Refuse cases that cannot be read or lack a mask, and groups or copies that lie in two splits."""
+    cases = list(cases)
+    if not cases:
+        raise ValueError("there are no cases")
+    if not (leaks := group_leaks(cases)):
+        copies = duplicates.clusters(_signatures(cases, with_masks=True), duplicates.COPY)
+        leaks = [f"{pair} are copies of one image" for pair in twin_leaks(cases, copies)]
+    if leaks:
+        raise ValueError(f"the splits leak: {listing(leaks, '; ')}. Put each in one split")

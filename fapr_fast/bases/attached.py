@@ -1,0 +1,126 @@
+"""Any PyTorch segmentor as a base."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fapr_fast.bases.base import Base, BaseOutput, SizeOption, level_size, size_text, working_size
+from fapr_fast.bases.head import KINDS
+from fapr_fast.bases.layout import resample
+from fapr_fast.bases.preprocessing import Preprocess, preprocess_name, resolve_preprocess, with_channels
+from fapr_fast.bases.snapshot import frozen_copy
+from fapr_fast.bases.taps import install_hooks, run_tapped
+from fapr_fast.bases.wiring import Wiring, first_weight, probe
+from fapr_fast.ops.checks import autocast_dtype, check_count
+
+
+class AttachedBase(Base):
+    """A frozen network, with the preprocessing before it and the taps inside it. It owns the network."""
+
+    def __init__(self, network: nn.Module, preprocess: Preprocess, size: SizeOption, wiring: Wiring) -> None:
+        super().__init__(size, wiring.channels)
+        self.network = network
+        self.preprocess = preprocess
+        self.wiring = wiring
+        # How to build the network again, for one that came from a folder.
+        self.config: dict[str, Any] | None = None
+        install_hooks(network, wiring.taps)
+
+    def train(self, mode: bool = True) -> Self:
+        # Not passed on to the network, whose BatchNorm statistics must stay as they are.
+        self.training = mode
+        return self
+
+    @torch.no_grad()
+    def forward(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
+        size = images.shape[2], images.shape[3]
+        sizes = [level_size(size, level + 1) for level in range(len(self.channels))]
+        if not torch.compiler.is_exporting() and images.shape[0] == 0:
+            # Many models reshape with -1, which an empty batch makes ambiguous.
+            empty = (images.new_empty(0, count, *grid) for count, grid in zip(self.channels, sizes, strict=True))
+            return BaseOutput(images[:, :1], images[:, :1], tuple(empty))
+        inputs = self._inputs(images)
+        padded = inputs.shape[2], inputs.shape[3]
+        output, tapped = self._run_network(inputs)
+        probability, logits = self.wiring.head(output, padded, images.dtype)
+        features = [resample(maps, level_size(padded, level)) for level, maps in enumerate(tapped, 1)]
+        if autocast_dtype(images) is None:
+            features = [maps.to(images.dtype) for maps in features]
+        if padded != size:
+            probability, logits = _cropped(probability, size), _cropped(logits, size)
+            features = [_cropped(maps, grid) for maps, grid in zip(features, sizes, strict=True)]
+        return BaseOutput(probability, logits, tuple(features))
+
+    def _inputs(self, images: Tensor) -> Tensor:
+        converted = with_channels(images, self.wiring.image_channels)
+        # The preprocessing or the model may work in place, and the images are the caller's.
+        inputs = self.preprocess(converted.clone() if converted is images else converted)
+        if inputs.shape[2:] != images.shape[2:]:
+            raise ValueError("preprocess must keep the images' size: set the working size with size=")
+        bottom, right = (-side % self.wiring.multiple for side in images.shape[2:])
+        inputs = F.pad(inputs, (0, right, 0, bottom), "replicate") if bottom or right else inputs
+        return inputs.to(first_weight(self.network).dtype)
+
+    def _run_network(self, inputs: Tensor) -> tuple[Any, list[Tensor]]:
+        if not self.wiring.taps:
+            return self.network.logits_and_pyramid(inputs)  # type: ignore[operator]
+        return run_tapped(self.network, inputs, self.wiring.taps)
+
+    def frozen_tensors(self) -> Mapping[str, Tensor]:
+        return {name: item for name, item in self.network.state_dict().items() if isinstance(item, Tensor)}
+
+    def settings(self) -> dict[str, Any]:
+        return {"size": self.size, "preprocess": preprocess_name(self.preprocess), "wiring": asdict(self.wiring)}
+
+    def describe(self) -> str:
+        wiring, head = self.wiring, self.wiring.head
+        padding = f", padded to a multiple of {wiring.multiple}" if wiring.multiple > 1 else ""
+        places = [str(tap.site) for tap in wiring.taps] or ["logits_and_pyramid"] * len(self.channels)
+        lines = [
+            f"{type(self.network).__name__}, frozen",
+            f"  input: {'RGB' if wiring.image_channels == 3 else 'grey'}, size {size_text(self.size)}{padding}",
+            f"  preprocessing: {preprocess_name(self.preprocess)}",
+            f"  output{head.item}: {head.kind}{'' if head.label is None else f', lesion in channel {head.label}'}",
+        ]
+        for level, (place, count) in enumerate(zip(places, self.channels, strict=True), 1):
+            lines.append(f"  tap 1/{2**level}: {place}, {count} channels")
+        return "\n".join(lines)
+
+
+def _cropped(maps: Tensor, size: Sequence[int]) -> Tensor:
+    return maps[..., : size[0], : size[1]]
+
+
+@torch.inference_mode(False)
+def attach(
+    model: nn.Module,
+    preprocess: str | Preprocess | None = None,
+    output: str = "logits",
+    size: SizeOption = 256,
+    taps: str | Sequence[str] = "auto",
+    *,
+    select: int | str | None = None,
+    label: int | None = None,
+) -> AttachedBase:
+    """Make a base from a frozen copy of `model`. Print the result to see the taps that were chosen.
+
+    `preprocess` maps images in [0, 1] to the model's input; it is a function, a name such as "imagenet", or None.
+    `output` says whether the model returns "logits" or a "probability". `size` is the working size: a number,
+    a (height, width) pair, or None for each image's own. `taps` is "auto" or the names of up to six modules.
+    `select` picks one of several outputs by index or key, and `label` picks the lesion among several classes.
+    """
+    if output not in KINDS:
+        raise ValueError(f'output must be "logits" or "probability", got {output!r}')
+    if label is not None:
+        check_count("label", label, 0)
+    names = None if taps == "auto" else [taps] if isinstance(taps, str) else list(taps)
+    if names is not None and (not names or not all(isinstance(name, str) for name in names)):
+        raise TypeError(f'taps must be "auto" or a list of module names, got {taps!r}')
+    size, prepare = working_size(size), resolve_preprocess(preprocess)
+    network = frozen_copy(model)
+    prepare = frozen_copy(prepare) if isinstance(prepare, nn.Module) else prepare
+    return AttachedBase(network, prepare, size, probe(network, prepare, size, names, KINDS[output], select, label))

@@ -1,0 +1,157 @@
+"""The networks that a folder can describe: ours from `train-base`, and segmentation_models_pytorch's."""
+
+import inspect
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from fapr_fast.bases.base import SizeOption, working_size
+from fapr_fast.bases.preprocessing import resolve_preprocess, with_channels
+from fapr_fast.bases.ukan import UKAN
+from fapr_fast.extras import require
+from fapr_fast.ops.checks import check_count
+
+ARCHITECTURES = ("ukan", "unet", "attention-unet")
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+FORMAT = 1
+SMP_CLASS = "_model_class"
+# Other keywords would reach timm, where some name a pickle to load or a file to download.
+SMP_ENCODER_OPTIONS = {"img_size", "dynamic_img_size", "drop_path_rate", "drop_rate", "decoder_use_batchnorm"}
+SMP_OUTPUTS = {
+    **dict.fromkeys((None, "identity", "logsoftmax"), "logits"),
+    **dict.fromkeys(("sigmoid", "softmax", "softmax2d"), "probability"),
+}
+
+
+class Network(nn.Module):
+    """A base in training: images in [0, 1], with 1 or 3 channels, to (N, 1, H, W) logits."""
+
+    def __init__(self, model: nn.Module, config: dict[str, Any]) -> None:
+        super().__init__()
+        self.model = model
+        self.config = config
+        self.preprocess = resolve_preprocess(config["preprocess"])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(self.preprocess(with_channels(images, 3)))
+
+
+def build_network(
+    arch: str,
+    widths: Sequence[int] | None = None,
+    encoder: str | None = None,
+    pretrained: bool = False,
+    preprocess: str = "imagenet",
+) -> Network:
+    """A new network to train.
+
+    `unet` is segmentation_models_pytorch's on `encoder` (ResNet-18 by default), which `pretrained` downloads.
+    With five `widths` it is MONAI's plain U-Net instead. `attention-unet` is MONAI's.
+    """
+    if arch not in ARCHITECTURES:
+        raise ValueError(f"unknown architecture {arch!r}: choose from {', '.join(ARCHITECTURES)}")
+    for width in widths or ():
+        check_count("a width", width, 1)
+    if arch == "unet" and widths is None:
+        encoder = encoder or "resnet18"
+    elif encoder is not None or pretrained:
+        raise ValueError("only the architecture unet, without widths, takes an encoder or pretrained weights")
+    config = {"format": FORMAT, "arch": arch, "widths": widths, "encoder": encoder, "preprocess": preprocess}
+    if encoder is not None:
+        weights = (True if encoder.startswith("tu-") else "imagenet") if pretrained else None
+        model = _smp_model({SMP_CLASS: "Unet", "encoder_name": encoder}, weights)
+    elif arch == "ukan":
+        model = UKAN() if widths is None else UKAN(widths)
+    elif arch == "unet":
+        model = _plain_unet(widths or ())
+    else:
+        channels = widths or (32, 64, 128, 256, 512)
+        model = require("monai.networks.nets").AttentionUnet(2, 3, 1, channels, (2,) * (len(channels) - 1))
+    return Network(model, config)
+
+
+def _plain_unet(widths: Sequence[int]) -> nn.Module:
+    if len(widths) != 5:
+        raise ValueError(f"a plain U-Net takes five widths, got {tuple(widths)}")
+    return require("monai.networks.nets").BasicUNet(2, 3, 1, (*widths, widths[0]), act="relu", norm="batch")
+
+
+def _smp_model(config: Mapping[str, Any], encoder_weights: str | bool | None = None) -> nn.Module:
+    classes = require("segmentation_models_pytorch").MODEL_ARCHITECTURES_MAPPING
+    if (model_class := classes.get(str(config[SMP_CLASS]).lower())) is None:
+        raise ValueError(f"{config[SMP_CLASS]!r} is not an architecture of segmentation_models_pytorch")
+    options = {key: value for key, value in config.items() if not key.startswith("_")}
+    known = inspect.signature(model_class.__init__).parameters.keys() - {"kwargs"}
+    if unknown := sorted(options.keys() - known - SMP_ENCODER_OPTIONS):
+        raise ValueError(f"a base's folder may not set {', '.join(unknown)}: load it in a file.py:function instead")
+    # timm reads a name such as hf-hub:owner/model as an address.
+    if not re.fullmatch(r"[\w.-]+", encoder := str(options.get("encoder_name", "default"))):
+        raise ValueError(f"the encoder {encoder!r} is not built in: load the model in a file.py:function instead")
+    try:
+        return model_class(**options | {"encoder_weights": encoder_weights})
+    except (KeyError, RuntimeError) as error:
+        raise ValueError(f"cannot build {config[SMP_CLASS]} on the encoder {encoder!r}") from error
+
+
+def save_network(network: Network, folder: str | Path, size: SizeOption = 256) -> None:
+    """Write what `open_base` reads into an existing folder. `size` is the one that the network was trained at."""
+    config = network.config | {"size": working_size(size)}
+    (Path(folder) / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    save_weights(network.model, Path(folder) / WEIGHTS)
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    for name in (CONFIG, WEIGHTS):
+        if not (folder / name).is_file():
+            raise FileNotFoundError(
+                f"{folder} has no {name}: a base's folder comes from `fapr train-base` or from `save_pretrained`"
+            )
+    try:
+        config = json.loads((folder / CONFIG).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{folder / CONFIG} is damaged: {error}") from None
+    if not isinstance(config, dict) or not (SMP_CLASS in config or config.get("format") == FORMAT):
+        raise ValueError(f"{folder / CONFIG} is neither segmentation_models_pytorch's nor this version's `train-base`")
+    return config
+
+
+def attach_options(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What a folder says, or implies, about attaching its network."""
+    if SMP_CLASS not in config:
+        return {key: config[key] for key in ("preprocess", "size") if key in config}
+    if (activation := config.get("activation")) not in SMP_OUTPUTS:
+        raise ValueError(f"the model's activation {activation!r} gives neither logits nor probabilities")
+    return {"preprocess": "imagenet", "output": SMP_OUTPUTS[activation]}
+
+
+def load_network(config: Mapping[str, Any], weights: Path) -> nn.Module:
+    """The bare, frozen network. Nothing is downloaded or unpickled."""
+    # The random initial weights are overwritten, so they should not move a seeded run's generator.
+    with torch.random.fork_rng(devices=[]):
+        if SMP_CLASS in config:
+            model = _smp_model(config)
+        else:
+            model = build_network(str(config.get("arch")), config.get("widths"), config.get("encoder")).model
+    load_weights(model, weights)
+    return model.eval().requires_grad_(False)
+
+
+def save_weights(module: nn.Module, path: Path) -> None:
+    # Copies, because safetensors refuses tied weights and other memory formats.
+    state = module.state_dict()
+    save_file({name: state[name].cpu().clone(memory_format=torch.contiguous_format) for name in state}, path)
+
+
+def load_weights(module: nn.Module, path: Path) -> None:
+    try:
+        module.load_state_dict(load_file(path))
+    except (SafetensorError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:300]
+        raise ValueError(f"{path} is damaged, or holds another network's weights: {cause}") from None

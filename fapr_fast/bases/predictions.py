@@ -1,0 +1,61 @@
+"""Masks-only use: saved predictions stand in for the model, and a small encoder supplies the pyramid."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from fapr_fast.bases.base import Base, BaseOutput, SizeOption, size_text
+from fapr_fast.bases.head import logit
+from fapr_fast.bases.preprocessing import with_channels
+from fapr_fast.ops.checks import check_count
+from fapr_fast.ops.group_norm_gelu import group_norm_gelu
+
+GROUPS = 8
+
+
+class ConvUnit(nn.Module):
+    """Conv3x3, GroupNorm, GELU."""
+
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, width, 3, stride, padding=1, bias=False)
+        self.norm = nn.GroupNorm(GROUPS, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return group_norm_gelu(self.conv(x), GROUPS, self.norm.weight, self.norm.bias)
+
+
+class PredictionsBase(Base):
+    """The encoder trains with the repair. It sees only the image, so it cannot give a corrupted prior away."""
+
+    needs_prediction = True
+
+    def __init__(self, size: SizeOption = 256, widths: Sequence[int] = (16, 24, 32, 48, 64)) -> None:
+        super().__init__(size, widths)
+        for width in widths:
+            check_count("an encoder width", width, GROUPS)
+        self.encoder = nn.ModuleList(
+            nn.Sequential(ConvUnit(inputs, width, stride=2), ConvUnit(width, width, stride=1))
+            for inputs, width in pairwise((3, *widths))
+        )
+
+    def forward(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
+        if prediction is None:
+            raise ValueError("a masks-only base needs `prediction`, with shape (N, 1, H, W)")
+        maps = [4 * with_channels(images, 3) - 2]
+        for level in self.encoder:
+            maps.append(level(maps[-1]))
+        probability = prediction.to(images.dtype)
+        return BaseOutput(probability, logit(probability), tuple(maps[1:]))
+
+    def trainable_parameters(self) -> list[nn.Parameter]:
+        return list(self.parameters())
+
+    def settings(self) -> dict[str, Any]:
+        return {"size": self.size, "widths": self.channels}
+
+    def describe(self) -> str:
+        count = sum(parameter.numel() for parameter in self.parameters())
+        return f"saved predictions, size {size_text(self.size)}, with a trainable encoder of {count:,} parameters"

@@ -1,0 +1,150 @@
+"""Opening the base that a command names, and keeping it with a run."""
+
+import importlib.util
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fapr_fast.bases.attached import AttachedBase, attach
+from fapr_fast.bases.base import Base
+from fapr_fast.bases.networks import WEIGHTS as NETWORK_WEIGHTS
+from fapr_fast.bases.networks import attach_options, load_network, load_weights, read_config, save_weights
+from fapr_fast.bases.predictions import PredictionsBase
+from fapr_fast.bases.preprocessing import resolve_preprocess
+from fapr_fast.bases.snapshot import frozen_copy
+from fapr_fast.bases.wiring import Wiring, probe_inputs
+
+PREDICTIONS = "predictions"
+WEIGHTS = "base.safetensors"
+
+
+@torch.inference_mode(False)
+def open_base(spec: str | Path, **options: Any) -> Base:
+    """Open a folder, a `file.py:function` or "predictions". `options` are those of `attach`."""
+    if spec == PREDICTIONS:
+        if extra := sorted(options.keys() - {"size", "widths"}):
+            raise ValueError(f"saved predictions have no model, so {', '.join(extra)} cannot apply")
+        return PredictionsBase(**options)
+    opened = _open_model(spec)
+    if isinstance(opened, Base):
+        if options:
+            raise ValueError(f"{spec} returns an attached base, so set {', '.join(options)} in its call of attach")
+        return opened
+    network, config = opened
+    base = attach(network, **(attach_options(config) if config else {}) | options)
+    base.config = config
+    return base
+
+
+def _open_model(spec: str | Path) -> Base | tuple[nn.Module, dict[str, Any] | None]:
+    """An attached base, or else a bare network with its folder's config."""
+    if (folder := Path(spec)).is_dir():
+        config = read_config(folder)
+        return load_network(config, folder / NETWORK_WEIGHTS), config
+    file, _, function = str(spec).rpartition(":")
+    if not file.endswith(".py"):
+        error = ValueError if folder.exists() else FileNotFoundError
+        raise error(f"the base {spec} is not a folder, a file.py:function or the word {PREDICTIONS}")
+    made = _call(Path(file), function)
+    if not isinstance(made, nn.Module):
+        raise TypeError(f"{spec} must return fapr_fast.attach(model), got {type(made).__name__}")
+    return made if isinstance(made, Base) else (made, None)
+
+
+def _call(file: Path, function: str) -> Any:
+    spec = importlib.util.spec_from_file_location(f"fapr_user_{file.stem}", file.resolve())
+    if not file.is_file() or spec is None or spec.loader is None:
+        raise FileNotFoundError(f"the base's file {file} does not exist")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # As when Python runs the file, it can import its neighbours.
+    sys.path.insert(0, neighbours := str(file.resolve().parent))
+    try:
+        spec.loader.exec_module(module)
+        if not callable(getattr(module, function, None)):
+            raise ValueError(f"{file} has no function {function!r}")
+        return getattr(module, function)()
+    finally:
+        sys.path.remove(neighbours)
+
+
+def store_base(base: Base, folder: str | Path) -> dict[str, Any]:
+    """Write what can be rebuilt without the user's code into `folder`, and return the record for `restore_base`."""
+    record = {"kind": PREDICTIONS, "fingerprint": base.fingerprint(), "settings": base.settings()}
+    if isinstance(base, AttachedBase):
+        stands_alone = base.config is not None and base.settings()["preprocess"] != "custom"
+        record |= {"kind": "folder" if stands_alone else "code", "config": base.config, "response": _response(base)}
+        if stands_alone:
+            save_weights(base.network, Path(folder) / WEIGHTS)
+    else:
+        save_weights(base, Path(folder) / WEIGHTS)
+    return json.loads(json.dumps(record))
+
+
+def _response(base: AttachedBase) -> list[float]:
+    """What the preprocessing makes of a fixed image. A function has no other identity that survives an edit."""
+    inputs = probe_inputs(base.network, base.preprocess, base.wiring.image_channels, base.size or (64, 64))
+    return inputs[0, :, :2, :2].flatten().tolist()
+
+
+@torch.inference_mode(False)
+def restore_base(record: Mapping[str, Any], folder: str | Path, base: nn.Module | str | Path | None = None) -> Base:
+    """The base that `store_base` recorded. A `base` that is given must be that same one."""
+    try:
+        kind, settings, fingerprint = record["kind"], record["settings"], record["fingerprint"]
+        if kind == PREDICTIONS:
+            return _restore_encoder(settings, Path(folder), base)
+        wiring, response = Wiring.from_json(settings["wiring"]), record["response"]
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"the record of the base in {folder} is damaged: {error!r}") from None
+    if base is None and kind != "folder":
+        raise ValueError(f"{folder} was fitted on your own model: name it again with base= (--base file.py:function)")
+    if base is None:
+        opened: Any = load_network(record["config"], Path(folder) / WEIGHTS), record["config"]
+    elif isinstance(base, nn.Module):
+        opened = base if isinstance(base, Base) else (frozen_copy(base), None)
+    else:
+        opened = PredictionsBase() if base == PREDICTIONS else _open_model(base)
+        opened = opened if isinstance(opened, Base) else (frozen_copy(opened[0]), opened[1])
+    restored = opened if isinstance(opened, Base) else _rewired(*opened, settings, wiring)
+    if restored.fingerprint() != fingerprint:
+        raise _another_base(_difference(restored, settings))
+    if not torch.allclose(torch.tensor(_response(restored)), torch.tensor(response), rtol=1e-3, atol=1e-4):
+        raise _another_base("its preprocessing differs")
+    return restored
+
+
+def _restore_encoder(settings: Mapping[str, Any], folder: Path, given: nn.Module | str | Path | None) -> Base:
+    if not (given is None or given == PREDICTIONS or isinstance(given, PredictionsBase)):
+        raise _another_base("the run repairs saved predictions, and takes no model")
+    with torch.random.fork_rng(devices=[]):
+        base = PredictionsBase(**settings)
+    load_weights(base, folder / WEIGHTS)
+    return base
+
+
+def _rewired(network: nn.Module, config: Any, settings: Mapping[str, Any], wiring: Wiring) -> AttachedBase:
+    if settings["preprocess"] == "custom":
+        raise ValueError("the run has a preprocessing function of its own: pass attach(model, preprocess=...)")
+    try:
+        base = AttachedBase(network, resolve_preprocess(settings["preprocess"]), settings["size"], wiring)
+    except AttributeError as error:
+        raise _another_base(str(error)) from None
+    base.config = config
+    return base
+
+
+def _difference(base: Base, settings: Mapping[str, Any]) -> str:
+    given = json.loads(json.dumps(base.settings()))
+    for key in ("size", "preprocess"):
+        if given.get(key) != settings[key]:
+            return f"its {key} is {given.get(key)}, but the run's was {settings[key]}"
+    return "its weights differ" if given == settings else "its layers, taps or output differ"
+
+
+def _another_base(reason: str) -> ValueError:
+    return ValueError(f"the base's fingerprint is not the one that the run was fitted on: {reason}")

@@ -1,0 +1,43 @@
+"""The options that name a base and say how to attach it."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fapr_fast.bases import Base
+
+# Each option's name in `attach`. One that is not given is left out, so that the base's own default holds.
+ATTACH_NAMES = {"preprocess": "preprocess", "size": "size", "taps": "taps", "base_label": "label"}
+
+
+def parse_size(text: str) -> tuple[int, int] | None:
+    if text == "native":
+        return None
+    height, _, width = text.lower().partition("x")
+    if not height.isdecimal() or not (width or height).isdecimal():
+        raise argparse.ArgumentTypeError(f"expected 256, 256x320 or native, got {text!r}")
+    return int(height), int(width or height)
+
+
+def add_base_options(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    group = parser.add_argument_group("base", argument_default=argparse.SUPPRESS)
+    group.add_argument(
+        "--base",
+        required=required,
+        default=None,
+        help="a folder from train-base or save_pretrained, file.py:function, or the word predictions",
+    )
+    group.add_argument(
+        "--preprocess",
+        metavar="NAME",
+        help="imagenet (the default for a save_pretrained folder), none, symmetric, 255, zscore or ukan",
+    )
+    group.add_argument("--size", type=parse_size, help="working size: 256 (default), HEIGHTxWIDTH or native")
+    group.add_argument("--taps", nargs="+", metavar="MODULE", help="the pyramid's modules (default: found by a run)")
+    group.add_argument("--base-label", type=int, metavar="K", help="the lesion's channel in a multi-class base")
+
+
+def open_base_from(args: argparse.Namespace) -> "Base":
+    from fapr_fast.bases import open_base
+
+    return open_base(args.base, **{name: getattr(args, flag) for flag, name in ATTACH_NAMES.items() if flag in args})

@@ -1,0 +1,94 @@
+"""Calls into the C++ and CUDA modules behind `corrupt`, `descriptors` and `largest_component`."""
+
+import functools
+import importlib
+import importlib.util
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fapr_fast.ops.backends import Choice, in_reference_mode, warn_once
+
+MAX_PIXELS = 2**26
+_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+@functools.cache
+def _module(backend: str) -> ModuleType:
+    return importlib.import_module(f"fapr_fast._masks_{backend}")
+
+
+def has_cuda_module() -> bool:
+    return importlib.util.find_spec("fapr_fast._masks_cuda") is not None
+
+
+@functools.cache
+def choose(device_type: str) -> Choice:
+    """The back end of the mask ops on a kind of device."""
+    if device_type == "cpu":
+        return Choice("cpu", f"the C++ extension, {'AVX2' if _AVX2 else 'baseline'} build")
+    if device_type != "cuda":
+        return Choice("cpu", f"there is no extension for {device_type} devices")
+    if not has_cuda_module():
+        return Choice("cpu", "the CUDA extension was not built: put nvcc on PATH and reinstall")
+    if problem := _module("cuda").problem():
+        return Choice("cpu", f"the CUDA extension cannot run: {problem}")
+    return Choice("cuda", "the CUDA extension")
+
+
+def runs_definition(mask: Tensor) -> bool:
+    """Whether an op on this mask takes its plain definition. Unless that was asked for, the user is told."""
+    if in_reference_mode():
+        return True
+    if mask.is_cpu or mask.is_cuda or mask.is_meta:
+        return False
+    if not torch.compiler.is_compiling():
+        warn_once(f"running the slower plain definitions, because {choose(mask.device.type).reason}")
+    return True
+
+
+def check_mask(name: str, mask: Tensor) -> None:
+    """A real (N, 1, H, W) tensor, in which only N may be 0."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(mask).__name__}")
+    if mask.is_complex():
+        raise TypeError(f"{name} must have a real dtype, got {mask.dtype}")
+    shape = mask.shape
+    if len(shape) != 4 or shape[1] != 1 or shape[2] == 0 or shape[3] == 0:
+        raise ValueError(f"{name} must have shape (N, 1, H, W), got {tuple(shape)}")
+    if shape[2] * shape[3] > MAX_PIXELS:
+        raise ValueError(f"{name} must have at most {MAX_PIXELS:,} pixels a mask, got shape {tuple(shape)}")
+
+
+def foreground(mask: Tensor) -> Tensor:
+    return mask if mask.dtype == torch.bool else mask >= 0.5
+
+
+def readable(mask: Tensor) -> Tensor:
+    """The mask in a dtype that the extension thresholds itself, outside autograd."""
+    if mask.dtype not in (torch.float32, torch.uint8):
+        return foreground(mask)
+    return mask.detach() if mask.requires_grad else mask
+
+
+def launch(op: str, out: Tensor, masks: tuple[Tensor, ...], *arguments: Any) -> Tensor:
+    """Fill the dense tensor `out` by running `op` on masks of one shape and device."""
+    count, _, height, width = masks[0].shape
+    if count == 0:
+        return out
+    if out.is_cpu:
+        module, target = _module("cpu"), (torch.get_num_threads(), int(_AVX2))
+    elif (choice := choose("cuda")).backend == "cuda":
+        index = out.get_device()
+        module, target = _module("cuda"), (index, torch._C._cuda_getCurrentRawStream(index))
+    else:
+        warn_once(f"GPU masks are copied to the CPU and back, because {choice.reason}")
+        host = torch.empty_like(out, device="cpu")
+        return out.copy_(launch(op, host, tuple(mask.cpu() for mask in masks), *arguments))
+    sizes = (count, height, width)
+    scratch = out.new_empty(getattr(module, f"{op}_scratch_bytes")(sizes), dtype=torch.uint8)
+    dense = [mask.contiguous() for mask in masks]
+    getattr(module, op)(target, sizes, scratch.data_ptr(), out.data_ptr(), *map(Tensor.data_ptr, dense), *arguments)
+    return out

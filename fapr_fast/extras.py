@@ -14,6 +14,7 @@ EXTRA_OF = {
     "pandas": "audit",
     "pydicom": "dicom",
     "segmentation_models_pytorch": "models",
+    "tabulate": "cost",
 }
 
 

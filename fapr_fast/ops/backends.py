@@ -68,17 +68,12 @@ def runs_definition(tensor: Tensor) -> bool:
     """Whether an op on this tensor takes its plain definition. Unless that was asked for, the user is told."""
     if _mode.reference or tensor.is_meta:
         return True
-    if _NO_CPU_KERNELS and tensor.is_cpu and not _INTERPRET:
-        return True
     backend, reason = choose(tensor.device.type)
     if tensor.dtype not in KERNEL_DTYPES:
         backend, reason = "definition", f"there are no kernels for {tensor.dtype}"
     if backend == "definition" and not torch.compiler.is_compiling():
         warn_once(f"running the slower plain definitions, because {reason}")
     return backend == "definition"
-
-
-_NO_CPU_KERNELS = "FAPR_LEAD" not in os.environ  # until the CPU kernels land
 
 
 @functools.cache

@@ -1,0 +1,31 @@
+"""The build of the C++ kernels that suits this processor, and the form in which it takes tensors."""
+
+import importlib
+
+import torch
+from torch import Tensor
+
+from fapr_fast.ops.backends import KERNEL_DTYPES
+
+# PyTorch has already examined the processor. ATEN_CPU_CAPABILITY=avx2 or =default lowers its choice, and so ours.
+INSTRUCTION_SET = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "baseline")
+
+try:
+    kernels = importlib.import_module(f"fapr_fast._layers_{INSTRUCTION_SET}")
+except ModuleNotFoundError:
+    raise ImportError("the C++ kernels are not built: run pip install -e . in the fapr_fast checkout") from None
+
+_CODE_OF = {dtype: code for code, dtype in enumerate(KERNEL_DTYPES)}
+NOTHING = (0, 0)
+
+
+def elements(tensor: Tensor) -> tuple[int, int]:
+    """Describe a contiguous tensor, which the caller keeps alive."""
+    return tensor.data_ptr(), _CODE_OF[tensor.dtype]
+
+
+def view(tensor: Tensor | None) -> tuple[int, ...] | None:
+    """Describe an (N, C, H, W) tensor with any strides, which the caller keeps alive."""
+    if tensor is None:
+        return None
+    return tensor.data_ptr(), _CODE_OF[tensor.dtype], *tensor.shape, *tensor.stride()

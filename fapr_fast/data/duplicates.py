@@ -4,42 +4,78 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from PIL import Image
 from scipy import ndimage, sparse
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial.distance import cdist
 
-COPY = 0.9
-NEAR = 0.6
+# Cosine similarities of the thumbnails' texture. NEAR was chosen on BUSI's train and validation scans.
+NEAR = 0.5  # another crop or frame of the same view
+COPY = 0.85  # the same picture, renamed, re-encoded or resized...
+COPY_TOLERANCE = 0.05  # ...if no pixel of the thumbnails differs by more than this
 
-_SIDE = 32
-_LEAF = 1024
+_SIDE, _BLUR, _GAIN = 24, 1.5, 128
+_LEAF = 1024  # up to this many scans, every pair is compared
 _TREES = 16
+_FEW_SCANS = 10
 
 
-def signature(image: torch.Tensor) -> np.ndarray:
-    thumbnail = F.interpolate(image.mean(0)[None, None], (_SIDE, _SIDE), mode="bilinear", antialias=True)[0, 0].numpy()
-    detail = np.tanh((thumbnail - ndimage.gaussian_filter(thumbnail, 1.0)) * 128).ravel()
-    return (detail / max(np.linalg.norm(detail), 1e-2)).astype(np.float16)
+def thumbnail(image: torch.Tensor) -> np.ndarray:
+    """All that is kept of a scan for the search: about a kilobyte."""
+    grey = Image.fromarray(image.numpy().mean(0))
+    return np.asarray(grey.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR), np.float16)
 
 
-def _leaves(signatures: np.ndarray, rows: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:
-    if len(rows) <= _LEAF:
-        yield rows
-        return
-    order = np.argsort(signatures[rows] @ random.standard_normal(signatures.shape[1], np.float32))
-    for half in np.array_split(rows[order], 2):
-        yield from _leaves(signatures, half, random)
+def copies(thumbnails: Sequence[np.ndarray]) -> np.ndarray:
+    """A number for each scan, shared by its copies."""
+    return _clusters(thumbnails, COPY, COPY_TOLERANCE)
 
 
-def clusters(signatures: Sequence[np.ndarray], threshold: float) -> np.ndarray:
-    stacked = np.array(signatures, np.float32)
-    count = len(stacked)
+def near_duplicates(thumbnails: Sequence[np.ndarray]) -> np.ndarray:
+    """A number for each scan, shared by its copies and look-alikes."""
+    for threshold in np.linspace(NEAR, COPY, 4):
+        labels = _clusters(thumbnails, threshold)
+        # If nearly all scans fall in two clusters, they share a scanner's screen and not a view: ask for more.
+        if len(labels) < _FEW_SCANS or np.sort(np.bincount(labels))[-2:].sum() <= 0.9 * len(labels):
+            return labels
+    return copies(thumbnails)
+
+
+def _texture(greys: np.ndarray) -> np.ndarray:
+    """Unit vectors of where each thumbnail is lighter or darker than its surroundings."""
+    # Saturating lets faint texture count as much as a lesion's edge or burnt-in text.
+    detail = np.tanh(_GAIN * (greys - ndimage.gaussian_filter(greys, (0, _BLUR, _BLUR)))).reshape(len(greys), -1)
+    return detail / np.linalg.norm(detail, axis=1, keepdims=True).clip(min=1)
+
+
+def _clusters(thumbnails: Sequence[np.ndarray], threshold: float, tolerance: float | None = None) -> np.ndarray:
+    """Connected components of "at least this similar", compared within the leaves of random projection trees."""
+    if (count := len(thumbnails)) == 0:
+        return np.zeros(0, int)
+    greys = np.array(thumbnails, np.float32)
+    textures = _texture(greys)
     random = np.random.default_rng(0)
     links = []
     for _ in range(1 if count <= _LEAF else _TREES):
-        for rows in _leaves(stacked, np.arange(count), random):
-            leaf = stacked[rows]
-            labels = connected_components(sparse.csr_array(leaf @ leaf.T >= threshold), directed=False)[1]
+        for rows in _leaves(textures, np.arange(count), random):
+            leaf = textures[rows]
+            alike = leaf @ leaf.T >= threshold
+            matched = np.flatnonzero(alike.sum(1) > 1)
+            rows, alike = rows[matched], alike[np.ix_(matched, matched)]
+            if tolerance is not None:
+                pixels = greys[rows].reshape(len(rows), _SIDE**2)
+                alike &= cdist(pixels, pixels, "chebyshev") <= tolerance
+            labels = connected_components(sparse.csr_array(alike), directed=False)[1]
+            # One link a scan, to the first of its component, however many pairs match.
             links.append((rows, rows[np.unique(labels, return_index=True)[1][labels]]))
     ends = np.concatenate(links, axis=1)
     return connected_components(sparse.coo_array((np.ones(ends.shape[1]), ends), (count, count)), directed=False)[1]
+
+
+def _leaves(textures: np.ndarray, rows: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:
+    if len(rows) <= _LEAF:
+        yield rows
+        return
+    order = np.argsort(textures[rows] @ random.standard_normal(textures.shape[1], np.float32))
+    for half in np.array_split(rows[order], 2):
+        yield from _leaves(textures, half, random)

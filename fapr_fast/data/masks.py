@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from scipy import ndimage
 
@@ -124,15 +123,13 @@ def load_truth(case: Case) -> torch.Tensor:
     if not case.masks:
         raise ValueError(f"{case.image} has no mask (a normal scan needs an empty one)")
     image = read_header(case.image)
-    truth = torch.zeros(1, *image.size, dtype=torch.bool)
+    truth = np.zeros(image.size, bool)
     for path in case.masks:
         if (frames := frame_count(path)) != image.frames:
             raise ValueError(f"{case.image} has {image.frames} frame(s) and its mask {path} has {frames}")
-        mask = torch.from_numpy(
-            _upright(case, path, foreground(path, map_values(path, case.frame), case.labels), image)
-        )
+        mask = _upright(case, path, foreground(path, map_values(path, case.frame), case.labels), image)
         if mask.shape != image.size:
-            require_same_aspect(path, (mask.shape[0], mask.shape[1]), image.size)
-            mask = F.interpolate(mask[None, None].byte(), image.size, mode="nearest-exact")[0, 0].bool()
-        truth |= mask
-    return truth
+            require_same_aspect(path, mask.shape, image.size)
+            mask = np.asarray(Image.fromarray(mask).resize(image.size[::-1], Image.Resampling.NEAREST))
+        truth[mask] = True
+    return torch.from_numpy(truth[None])

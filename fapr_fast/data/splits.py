@@ -18,14 +18,14 @@ from fapr_fast.data.parallel import map_ahead
 SHARES: dict[Split, float] = {"train": 0.7, "val": 0.1, "test": 0.2}
 
 
-def _signatures(cases: Sequence[Case], with_masks: bool) -> list[np.ndarray]:
+def _thumbnails(cases: Sequence[Case], with_masks: bool) -> list[np.ndarray]:
     """Reads every case, so that one error can name all the faulty ones."""
 
     def read(case: Case) -> np.ndarray | Exception:
         try:
             if with_masks:
                 load_truth(case)
-            return duplicates.signature(load_image(case))
+            return duplicates.thumbnail(load_image(case))
         except FILE_FAULTS as fault:
             return fault
 
@@ -42,7 +42,7 @@ def assign_splits(cases: Iterable[Case], seed: int = 0) -> list[Case]:
     if all(case.split for case in cases):
         return cases
     ordered = sorted(cases, key=lambda case: case.name)  # so that the order of the rows does not matter
-    twins = duplicates.clusters(_signatures(ordered, with_masks=False), duplicates.NEAR)
+    twins = duplicates.near_duplicates(_thumbnails(ordered, with_masks=False))
     joined = DisjointSet(case.group for case in ordered)
     for members in sharing(ordered, twins.tolist()).values():
         for case in members:
@@ -100,13 +100,14 @@ def twin_leaks(cases: Sequence[Case], twins: np.ndarray) -> list[str]:
     return list(_across_splits(cases, twins.tolist()).values())
 
 
+def copy_leaks(cases: Sequence[Case], thumbnails: Sequence[np.ndarray]) -> list[str]:
+    return [f"{pair} are copies of one image" for pair in twin_leaks(cases, duplicates.copies(thumbnails))]
+
+
 def require_trainable(cases: Iterable[Case]) -> None:
     """Refuse cases that cannot be read or lack a mask, and groups or copies that lie in two splits."""
     cases = list(cases)
     if not cases:
         raise ValueError("there are no cases")
-    if not (leaks := group_leaks(cases)):
-        copies = duplicates.clusters(_signatures(cases, with_masks=True), duplicates.COPY)
-        leaks = [f"{pair} are copies of one image" for pair in twin_leaks(cases, copies)]
-    if leaks:
+    if leaks := group_leaks(cases) or copy_leaks(cases, _thumbnails(cases, with_masks=True)):
         raise ValueError(f"the splits leak: {listing(leaks, '; ')}. Put each in one split")

@@ -7,16 +7,13 @@ namespace masks {
 
 SHARED inline Word morph(Planes truth, Site at, const Plan& plan) {
   const Word word = truth[at];
-  const int radius = plan.radius, x = at.i * kWordBits;
+  const int radius = plan.radius;
   if (radius < 0) return word ? word & ~Column(truth, at, true).within_disc(-radius) : 0;
-  const Box& box = plan.lesion;
-  const bool near = at.y >= box.top - radius && at.y <= box.bottom + radius && x + 63 >= box.left - radius &&
-                    x <= box.right + radius;
-  if (radius == 0 || word == kFull || !near) return word;
-  return Column(truth, at, false).within_disc(radius);
+  return radius == 0 || word == kFull ? word : Column(truth, at, false).within_disc(radius);
 }
 
 SHARED inline Word reshape(Planes truth, Site at, const Plan& plan) {
+  if (!plan.extent.meets(at)) return 0;
   Word word = plan.keep ? morph(truth, at, plan) : 0;
   for (int k = 0; k < plan.disc_count; ++k) {
     const Disc disc = plan.discs[k];
@@ -42,6 +39,7 @@ struct Softened {
   // The pixels that may not be `flat`.
   SHARED Word edge(Site at) const {
     const int radius = plans[at.n].softness;
+    if (!plans[at.n].extent.grown(radius).meets(at)) return 0;
     const Word near_foreground = Column(hard, at, false).within_square(radius);
     return near_foreground ? near_foreground & Column(hard, at, true).within_square(radius) : 0;
   }

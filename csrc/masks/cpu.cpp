@@ -1,4 +1,6 @@
 // The CPU device: OpenMP over bands of rows, compiled for the baseline and for AVX2.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <array>
 
@@ -61,6 +63,15 @@ void unpack_word(Word word, Pixel background, Pixel foreground, Pixel* pixels) {
   }
 }
 
+// A large result is fresh from the kernel, and faulting it in by small pages costs more than computing it.
+void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t first = (uintptr_t(start) + kHugePage - 1) & -kHugePage, end = (uintptr_t(start) + bytes) & -kHugePage;
+  if (bytes >= 4 * kHugePage) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
 struct Cpu {
   int threads;
   uintptr_t avx2;
@@ -72,8 +83,8 @@ struct Cpu {
       for (int64_t index = 0; index < tasks; ++index) run(task, index);
       return;
     }
-    // In turns: that evens out the work, and keeps a band in one core's cache from step to step.
-#pragma omp parallel for schedule(static, 1) num_threads(threads)
+    // A fixed share keeps a band in one core's cache from step to step, and threads off each other's pages.
+#pragma omp parallel for schedule(static) num_threads(threads)
     for (int64_t index = 0; index < tasks; ++index) run(task, index);
   }
 
@@ -114,6 +125,7 @@ struct Cpu {
 
   template <class Painter, class Pixel>
   void unpack(Planes planes, Painter painter, Pixel* out) const {
+    prefer_huge_pages(out, planes.shape.first_pixel({planes.shape.count, 0, 0}) * sizeof(Pixel));
     each_word(planes.shape, [=](Site at) {
       const int count = planes.shape.pixels_in(at.i);
       Pixel *pixels = out + planes.shape.first_pixel(at), padded[kWordBits];

@@ -19,8 +19,17 @@ struct Disc {
   int32_t y, x, radius, value;
 };
 
+// Inclusive; empty by default.
 struct Box {
-  int32_t top, bottom, left, right;  // inclusive
+  int32_t top = 1 << 30, bottom = -1, left = 1 << 30, right = -1;
+
+  SHARED Box operator+(const Box& other) const {
+    return {least(top, other.top), most(bottom, other.bottom), least(left, other.left), most(right, other.right)};
+  }
+  SHARED Box grown(int by) const { return {top - by, bottom + by, left - by, right + by}; }
+  SHARED bool meets(Site at) const {
+    return at.y >= top && at.y <= bottom && at.i * kWordBits + 63 >= left && at.i * kWordBits <= right;
+  }
 };
 
 // Python reads these fields in this order: see `Plan` in ops/corrupt.py.
@@ -31,7 +40,7 @@ struct Plan {
   int32_t doubt;     // probabilities stay 2^-doubt away from 0 and 1
   int32_t disc_count;
   Disc discs[kDiscs];  // painted in order
-  Box lesion;
+  Box extent;          // holds all foreground of the result, so the rest can be skipped
 };
 
 // Counter-based: a draw depends on (seed, sample, counter) alone, so threads need no order and no state.
@@ -58,7 +67,7 @@ enum Draw { kMode, kVariant, kSize, kCount, kSoftness, kDoubt, kAnchor, kPerDisc
 // What the draws need to know of a mask. The sum is commutative, so any order of words gives the same.
 struct Lesion {
   int area = 0;
-  Box box = {INT32_MAX, -1, INT32_MAX, -1};
+  Box box;
   uint64_t lottery = 0;  // the highest ticket of a non-empty word, with that word's index in the low half
 
   SHARED void add(Planes truth, Site at, uint64_t seed) {
@@ -66,14 +75,12 @@ struct Lesion {
     if (!word) return;
     const int x = at.i * kWordBits, index = at.y * truth.shape.row_words() + at.i;
     const uint64_t ticket = Random(seed, at.n).bits(kPerWord + index);
-    *this = *this + Lesion{count_bits(word), {at.y, at.y, x + first_bit(word), x + last_bit(word)}, ticket << 32 | index};
+    const Box own = {at.y, at.y, x + first_bit(word), x + last_bit(word)};
+    *this = *this + Lesion{count_bits(word), own, ticket << 32 | index};
   }
 
   SHARED Lesion operator+(const Lesion& other) const {
-    const Box &a = box, &b = other.box;
-    return {area + other.area,
-            {least(a.top, b.top), most(a.bottom, b.bottom), least(a.left, b.left), most(a.right, b.right)},
-            most(lottery, other.lottery)};
+    return {area + other.area, box + other.box, most(lottery, other.lottery)};
   }
 };
 
@@ -92,10 +99,11 @@ class Planner {
   // Draws disc `k`, and with disc 0 the rest, so that a GPU can give each disc a thread.
   SHARED void draw(Plan& plan, int k) const {
     const bool empty = lesion_.area == 0, variant = random_.below(kVariant, 2);
-    int radius = 0, count = 0;
+    int radius = 0, count = 0, blob = 0;
     Disc disc = {};
     if (mode_ == kMiss && variant && !empty) {
-      count = k == 0 && place_blob(disc, k, size(kSize, 40, 100));
+      blob = size(kSize, 40, 100);
+      count = place_blob(disc, k, blob);
     } else if (mode_ == kUnder && !empty && variant) {
       count = 1;
       disc = anchor();
@@ -103,6 +111,7 @@ class Planner {
     } else if (mode_ == kUnder && !empty) {
       radius = -size(kSize, 10, 35);
     } else if (mode_ == kOver && (variant || empty) && place_blob(disc, k, size(kSize, 25, 60))) {
+      blob = disc.radius;
       count = 1 + random_.below(kCount, 3);
     } else if (mode_ == kOver) {
       radius = size(kSize, 10, 50);
@@ -117,16 +126,18 @@ class Planner {
     plan.softness = least(1 + random_.below(kSoftness, settings_.max_softness), settings_.max_softness);
     plan.doubt = 8 + random_.below(kDoubt, 6);
     plan.disc_count = count;
-    plan.lesion = lesion_.box;
+    Box extent = plan.keep ? lesion_.box.grown(mode_ == kJitter ? share(kLargestBump) : most(plan.radius, 0)) : Box{};
+    for (int j = 0; blob && j < count && place_blob(disc, j, blob); ++j)
+      extent = extent + Box{disc.y, disc.y, disc.x, disc.x}.grown(blob);
+    plan.extent = extent;
   }
 
  private:
-  // A radius, from `low` to `high` percent of the scale. No float is added, so no compiler can fuse a
-  // multiply-add and round differently from the other device.
-  SHARED int size(int counter, int low, int high) const {
-    const int percent = low + random_.below(counter, high - low + 1);
-    return most(1, (int(scale_ * settings_.strength * float(percent)) + 50) / 100);
-  }
+  static constexpr int kLargestBump = 20;
+
+  // No float is added, so no compiler can fuse a multiply-add and round differently from the other device.
+  SHARED int share(int percent) const { return most(1, (int(scale_ * settings_.strength * float(percent)) + 50) / 100); }
+  SHARED int size(int counter, int low, int high) const { return share(low + random_.below(counter, high - low + 1)); }
 
   // A random pixel of the lesion.
   SHARED Disc anchor() const {
@@ -173,7 +184,7 @@ class Planner {
       in.x = inside ? middle_x : in.x, x = inside ? x : middle_x;
     }
     // Every side gets both bumps and dents.
-    return {in.y, in.x, size(kPerDisc + 3 * k + 2, 6, 20), (k + k / 4) % 2};
+    return {in.y, in.x, size(kPerDisc + 3 * k + 2, 6, kLargestBump), (k + k / 4) % 2};
   }
 
   Planes truth_;

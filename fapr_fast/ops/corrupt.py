@@ -3,6 +3,7 @@
 csrc/masks/plan.h draws each sample's `Plan`, for every device and for the definition too.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fapr_fast.ops.checks import check_count
-from fapr_fast.ops.mask_extension import check_mask, foreground, launch, readable, runs_definition
-from fapr_fast.ops.registry import define
+from fapr_fast.ops.mask_extension import check_mask, foreground, launch, readable, register, runs_definition
 
 MODES = ("miss", "under", "over", "jitter")
 MAX_RADIUS = 32
@@ -130,13 +130,15 @@ def corrupt(
     return _native(readable(truth), *_options(seed, mode, strength, max_radius, max_softness))
 
 
-def _define(op: str, empty: Any) -> Any:
-    return define(
+def _register(op: str, empty: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
+    return register(
         f"{op}(Tensor truth, SymInt seed, int mode, float strength, int max_radius, int max_softness) -> Tensor",
         lambda truth, *options: launch(op, empty(truth), (truth,), truth.itemsize == 1, options),
         lambda truth, *options: empty(truth),
     )
 
 
-_plan = _define("plan", lambda truth: truth.new_empty(truth.shape[0], _PLAN_COLUMNS, dtype=torch.int32))
-_native = _define("corrupt", lambda truth: truth.new_empty(truth.shape, dtype=torch.float32))
+_plan = _register("plan", lambda truth: truth.new_empty(truth.shape[0], _PLAN_COLUMNS, dtype=torch.int32))
+_native = _register(
+    "corrupt", lambda truth: torch.empty_like(truth, dtype=torch.float32, memory_format=torch.contiguous_format)
+)

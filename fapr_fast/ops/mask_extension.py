@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fapr_fast.ops.backends import Choice, in_reference_mode, warn_once
+from fapr_fast.ops.registry import define
 
 MAX_PIXELS = 2**26
 _AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -71,6 +73,20 @@ def readable(mask: Tensor) -> Tensor:
     if mask.dtype not in (torch.float32, torch.uint8):
         return foreground(mask)
     return mask.detach() if mask.requires_grad else mask
+
+
+def register(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Register an op, and return a function that takes the dispatcher only when something may be tracing.
+
+    On one small mask, dispatch would cost as much as the op.
+    """
+    op = define(schema, run, fake)
+
+    def call(mask: Tensor, *rest: Any) -> Tensor:
+        traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
+        return (op if traced or type(mask) is not Tensor or mask.is_meta else run)(mask, *rest)
+
+    return call
 
 
 def launch(op: str, out: Tensor, masks: tuple[Tensor, ...], *arguments: Any) -> Tensor:

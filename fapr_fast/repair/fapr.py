@@ -20,7 +20,7 @@ MISS_WIDTHS = {"paper": (32, 64, 128, 630), "compact": (8, 16, 32)}
 # The defaults of `training.Recipe` are the paper's.
 RECIPES: dict[str, dict[str, Any]] = {
     "paper": {},
-    "compact": {"epochs": 20, "batch_size": 4, "learning_rate": 2e-3, "head_rate_factor": 10.0, "router_epochs": 4},
+    "compact": {"epochs": 20, "batch_size": 4, "learning_rate": 2e-3, "rate_factor": 10.0, "router_epochs": 4},
 }
 
 
@@ -51,6 +51,7 @@ class FAPR(Method):
         self.miss_router = MissRouter(self.miss_widths)
         self.repair = Repair(base.channels, architecture or preset)
         self.rollback = Rollback()
+        self.to(self.like.device)
 
     def settings(self) -> dict[str, Any]:
         architecture = asdict(self.repair.architecture)

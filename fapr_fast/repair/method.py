@@ -29,6 +29,12 @@ class Refined(NamedTuple):
     missed: Tensor | None = None
     rolled_back: Tensor | None = None
 
+    def chosen(self) -> Tensor:
+        """The last state, or the first for the scans that are rolled back."""
+        if self.rolled_back is None:
+            return self.states[-1]
+        return torch.where(self.rolled_back.view(-1, 1, 1, 1), self.states[0], self.states[-1])
+
 
 class Example(NamedTuple):
     """A batch of labelled scans at the working size, with what the base made of them."""
@@ -49,6 +55,7 @@ class Method(nn.Module):
     """
 
     name: ClassVar[str]
+    like: Tensor  # follows `.to()`, so that it has the model's dtype and device
 
     def __init__(self, base: "Base") -> None:
         super().__init__()
@@ -56,6 +63,8 @@ class Method(nn.Module):
             raise TypeError(f"base must come from fapr_fast.attach(model), got {type(base).__name__}")
         self.base = base
         self.accepted = True
+        device = next((weight.device for weight in base.parameters()), None)
+        self.register_buffer("like", torch.zeros((), device=device), persistent=False)
 
     def settings(self) -> dict[str, Any]:
         """The constructor's keyword arguments, resolved and ready for JSON."""
@@ -84,7 +93,7 @@ class Method(nn.Module):
         return self._checked(images, prediction, repaired=False)
 
     def _checked(self, images: Tensor, prediction: Tensor | None, repaired: bool) -> Result:
-        check_scans(images, prediction, self.base.needs_prediction)
+        check_scans(images, prediction, self.base.needs_prediction, self.like.device)
         if prediction is not None:
             prediction = in_unit_range(prediction, "prediction")
         result = self.run(in_unit_range(images, "images"), prediction, repaired)
@@ -93,20 +102,17 @@ class Method(nn.Module):
 
     def run(self, images: Tensor, prediction: Tensor | None = None, repaired: bool = True) -> Result:
         """`forward` for inputs that are known to be good."""
-        size, working = images.shape[2:], resize(images, self.base.size)
+        size, working = images.shape[2:], resize(images, self.base.size).to(self.like.dtype)
         output = self.base(working, None if prediction is None else resize(prediction, self.base.size))
-        states, gates, missed, rolled_back = self.refine(working, output) if repaired else Refined(output[:1])
+        refined = self.refine(working, output) if repaired else Refined((output.probability,))
         none = images.new_zeros(images.shape[0], dtype=torch.bool)
         if repaired and not self.accepted:
-            rolled_back = ~none
-        before, after = states[0], states[-1]
-        if rolled_back is not None:
-            after = torch.where(rolled_back.view(-1, 1, 1, 1), before, after)
-        probability = resize(after, size)
+            refined = refined._replace(rolled_back=~none)
+        probability = resize(refined.chosen(), size)
         if prediction is not None:
-            probability = carry_over(prediction, resize(before, size), probability).clamp(0, 1)
-        flags = (none if flag is None else flag for flag in (missed, rolled_back))
-        return Result(probability >= 0.5, probability, states, gates, *flags)
+            probability = carry_over(prediction, resize(refined.states[0], size), probability).clamp(0, 1)
+        flags = (none if flag is None else flag for flag in (refined.missed, refined.rolled_back))
+        return Result(probability >= 0.5, probability, refined.states, refined.gates, *flags)
 
     # A Python flag costs no device synchronisation; as a tensor it travels with the weights.
     def get_extra_state(self) -> Tensor:

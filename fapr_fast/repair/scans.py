@@ -13,10 +13,12 @@ from fapr_fast.ops.registry import define, differentiate
 ROUNDING = 1e-4
 
 
-def check_scans(images: Tensor, prediction: Tensor | None, needs_prediction: bool) -> None:
+def check_scans(images: Tensor, prediction: Tensor | None, needs_prediction: bool, device: torch.device) -> None:
     check_maps("images", images)
     if images.shape[1] not in (1, 3):
         raise ValueError(f"images must have shape (N, 1 or 3, H, W), got {tuple(images.shape)}")
+    if images.device != device:
+        raise ValueError(f"images are on device {images.device}, but the model is on {device}")
     if prediction is None and needs_prediction:
         raise ValueError("this model repairs existing masks: pass them as `prediction`, with shape (N, 1, H, W)")
     if prediction is not None:

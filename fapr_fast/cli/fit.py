@@ -1,0 +1,47 @@
+"""`fapr fit`."""
+
+import argparse
+from pathlib import Path
+
+from fapr_fast.cli.base_options import add_base_options, open_base_from
+from fapr_fast.cli.reading import add_reading_options, cases_from
+from fapr_fast.cli.training_options import add_training_options, assignment, settings_from
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "train a repair for a frozen base, and judge it on validation"
+    parser = subparsers.add_parser("fit", help=summary, description=summary)
+    parser.add_argument("cases", metavar="CASES", help="a CSV or a data set's folder")
+    parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the new run folder")
+    parser.add_argument(
+        "--method",
+        default="fapr",
+        help="fapr (default), causalbridgenet, segrefiner, threshold, largest-component or flip-average",
+    )
+    parser.add_argument("--preset", help="widths and recipe: compact (FAPR's default) or paper")
+    parser.add_argument(
+        "--option",
+        type=assignment,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an argument of the method's constructor, such as width=32",
+    )
+    add_base_options(parser)
+    add_training_options(parser)
+    add_reading_options(parser, predictions=True)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> None:
+    import torch
+
+    from fapr_fast.runs import method_named
+    from fapr_fast.training import Recipe, fit
+
+    method, settings = method_named(args.method), settings_from(args)
+    options = dict(args.option) | ({"preset": args.preset} if args.preset else {})
+    cases = cases_from(args.cases, args)
+    torch.manual_seed(Recipe.of(settings).seed)
+    model = method(open_base_from(args), **options)
+    fit(model, cases, args.out, resume=args.resume, device=args.device, **settings)

@@ -1,0 +1,127 @@
+"""The run folder: safetensors and JSON. Opening one unpickles nothing and runs no code that it names."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fapr_fast import baselines, bases
+from fapr_fast.data import Case
+from fapr_fast.files import staged_folder
+from fapr_fast.repair.fapr import FAPR
+from fapr_fast.repair.method import Method
+
+FORMAT = 1
+RECORD = "run.json"
+WEIGHTS = "weights.safetensors"
+METHODS: dict[str, type[Method]] = {FAPR.name: FAPR, **baselines.METHODS}
+
+_FIELDS = {"method": str, "settings": dict, "base": dict, "weights_sha256": str, "cases": dict}
+
+
+def method_named(name: str) -> type[Method]:
+    if name not in METHODS:
+        raise ValueError(f"unknown method {name!r}: choose from {', '.join(METHODS)}")
+    return METHODS[name]
+
+
+def own_state(model: Method) -> dict[str, Tensor]:
+    """The model's state without its base's."""
+    return {name: value for name, value in model.state_dict().items() if not name.startswith("base.")}
+
+
+def save(model: Method, out: str | Path, cases: Iterable[Case] = (), **details: Any) -> None:
+    """Write a new run folder. `cases` are those the model was developed on; `details` go into its record."""
+    with staged_folder(out) as folder:
+        write(model, folder, cases, **details)
+
+
+def write(model: Method, folder: Path, cases: Iterable[Case] = (), **details: Any) -> None:
+    """The body of `save`, for a caller that stages the folder itself."""
+    require_storable(model)
+    write_tensors(own_state(model), folder / WEIGHTS)
+    record = {
+        "format": FORMAT,
+        "method": model.name,
+        "settings": model.settings(),
+        "base": bases.store_base(model.base, folder),
+        "weights_sha256": _sha256(folder / WEIGHTS),
+        **details,
+        "cases": {case.name: case.split for case in cases if case.split in ("train", "val")},
+    }
+    (folder / RECORD).write_text(json.dumps(record, indent=2, allow_nan=False), encoding="utf-8")
+
+
+def require_storable(model: Method) -> None:
+    if METHODS.get(getattr(model, "name", "")) is not type(model):
+        raise TypeError(f"a run can hold only the built-in methods, not {type(model).__name__}: save its state_dict()")
+
+
+def write_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    # Copies, because safetensors refuses tensors that are strided or share memory.
+    copies = {name: value.to("cpu", copy=True).contiguous() for name, value in tensors.items()}
+    safetensors.torch.save_file(copies, path, metadata)
+
+
+def read_record(path: str | Path) -> dict[str, Any]:
+    """A run's settings, base, recipe, report and development cases."""
+    folder = Path(path)
+    if not (folder / RECORD).is_file():
+        problem = f"it has no {RECORD}" if folder.is_dir() else "there is no such folder"
+        raise FileNotFoundError(f"{folder} is not a run: {problem}")
+    with _damage(folder, RECORD):
+        record = json.loads((folder / RECORD).read_bytes())
+        newer = record["format"] > FORMAT
+    if newer:
+        raise ValueError(f"{folder} has format version {record['format']}, newer than {FORMAT}: upgrade fapr_fast")
+    with _damage(folder, RECORD):
+        if record["format"] != FORMAT:
+            raise ValueError(f"there is no format version {record['format']}")
+        for field, kind in _FIELDS.items():
+            if not isinstance(record[field], kind):
+                raise TypeError(f"{field} is not a {kind.__name__}")
+    return record
+
+
+def development_cases(path: str | Path) -> dict[str, str]:
+    """The split, train or val, of each case that shaped the run."""
+    return read_record(path)["cases"]
+
+
+def load(path: str | Path, base: nn.Module | str | Path | None = None) -> Method:
+    """Open a run, on the CPU and in eval mode. Pass `base` again if it was your own code."""
+    folder = Path(path)
+    record = read_record(folder)
+    method = method_named(record["method"])
+    with _damage(folder, WEIGHTS):
+        if _sha256(folder / WEIGHTS) != record["weights_sha256"]:
+            raise ValueError("its checksum is wrong")
+        weights = safetensors.torch.load_file(folder / WEIGHTS)
+    with torch.random.fork_rng([]):  # building layers draws random numbers
+        restored = bases.restore_base(record["base"], folder, base)
+        with _damage(folder, RECORD):
+            model = method(restored, **record["settings"])
+            if odd := weights.keys() ^ own_state(model).keys():
+                raise ValueError(f"the settings and the weights disagree about {min(odd)}")
+            model.load_state_dict(weights, strict=False)
+    return model.eval()
+
+
+@contextmanager
+def _damage(folder: Path, file: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, RuntimeError, FileNotFoundError, safetensors.SafetensorError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:200]
+        raise ValueError(f"the run {folder} is damaged: {file}: {cause}") from error
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,63 @@
+"""Training the miss router, and setting its threshold."""
+
+import torch
+from torch import Tensor
+
+from fapr_fast import metrics, ops
+from fapr_fast.repair.losses import balanced_bce
+from fapr_fast.repair.miss_router import MissRouter
+from fapr_fast.training.dataset import Batch, Dataset, shuffled
+
+LEARNING_RATE = 2e-3
+
+
+def gross_miss(prior: Tensor, truth: Tensor) -> Tensor:
+    """(N,) bool: there is a lesion, and the prior has all but missed it."""
+    lesion = truth.bool()
+    return (metrics.dice(prior >= metrics.MASK_THRESHOLD, lesion) < metrics.GROSS_MISS_DICE) & (
+        truth.amax((1, 2, 3)) > 0
+    )
+
+
+def corrupted(prior: Tensor, truth: Tensor, chance: float) -> Tensor:
+    """Replace each prior, with this chance, by a corruption of its truth."""
+    rows = (torch.rand(len(prior)) < chance).nonzero()[:, 0].to(prior.device)
+    seed = int(torch.randint(2**31, ()))
+    return prior.index_copy(0, rows, ops.corrupt(truth[rows], seed).to(prior.dtype))
+
+
+def _prior(batch: Batch) -> Tensor:
+    assert batch.probability is not None, "the dataset has been surveyed"
+    return batch.probability
+
+
+def train_router(router: MissRouter, dataset: Dataset) -> None:
+    recipe = dataset.session.recipe
+    if recipe.router_epochs == 0:
+        return
+    optimiser = torch.optim.Adam(router.parameters(), weight_decay=recipe.weight_decay, fused=True)
+    for epoch in range(recipe.router_epochs):
+        optimiser.param_groups[0]["lr"] = recipe.rate_at(LEARNING_RATE, epoch / recipe.router_epochs)
+        for batch in dataset.batches(shuffled(dataset.train), f"miss router {epoch + 1}", outputs=False):
+            prior = corrupted(_prior(batch), batch.truth, recipe.corruption)
+            optimiser.zero_grad()
+            balanced_bce(router.logit(batch.images, prior), gross_miss(prior, batch.truth)).backward()
+            optimiser.step()
+    optimiser.zero_grad()
+    scores, labels = [], []
+    with torch.no_grad():
+        for batch in dataset.batches(dataset.val, "miss threshold", outputs=False):
+            scores.append(router.logit(batch.images, _prior(batch)).sigmoid())
+            labels.append(gross_miss(_prior(batch), batch.truth))
+        router.threshold.fill_(best_threshold(torch.cat(scores).cpu(), torch.cat(labels).cpu()))
+
+
+def best_threshold(scores: Tensor, misses: Tensor) -> float:
+    """The threshold with the best F1. Where there is no miss to find, one that routes none of these cases."""
+    if not misses.any():
+        return (scores.max().item() + 1) / 2 + 1e-6
+    scores, order = scores.sort(descending=True)
+    following = torch.cat([scores[1:], scores.new_zeros(1)])
+    f1 = 2 * misses[order].cumsum(0) / (torch.arange(1, len(scores) + 1) + misses.sum())
+    best = f1.where(scores > following, 0).argmax()
+    return (scores[best] + following[best]).item() / 2

@@ -1,0 +1,114 @@
+"""`fit`, from the cases to a judged and saved run."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fapr_fast import runs
+from fapr_fast.data import Case
+from fapr_fast.repair.fapr import FAPR
+from fapr_fast.repair.method import Method
+from fapr_fast.training.checkpoint import Checkpoint
+from fapr_fast.training.dataset import Dataset
+from fapr_fast.training.history import write_history
+from fapr_fast.training.loop import Loop
+from fapr_fast.training.recipe import Recipe
+from fapr_fast.training.report import Report, describe_base, judge
+from fapr_fast.training.session import choose_device, open_session
+from fapr_fast.training.tasks import FAPRTask, MethodTask
+
+
+def fit(
+    model: Method,
+    cases: Iterable[Case],
+    out: str | Path | None = None,
+    *,
+    resume: bool = False,
+    device: str | torch.device = "auto",
+    progress: bool = True,
+    **settings: Any,
+) -> Report:
+    """Train `model` in place, judge it on the validation cases, and save it as the new run folder `out`.
+
+    `settings` are fields of `Recipe`, and override the model's preset. The model ends in eval mode, on the
+    device where it began. Unless it beat its base, `model.accepted` is False and it returns the base's masks.
+    """
+    if not isinstance(model, Method):
+        raise TypeError(f"fit takes FAPR(base) or a baseline, got {type(model).__name__}")
+    recipe = Recipe.of({**model.recipe(), **settings})
+    task = FAPRTask(model, recipe) if isinstance(model, FAPR) else MethodTask(model, recipe)
+    if any(weight.dtype != torch.float32 for weight in task.weights()):
+        raise TypeError('fit needs float32 weights: for mixed precision, pass precision="bf16" or "fp16"')
+    if out is not None:
+        runs.require_storable(model)
+    elif resume:
+        raise ValueError("resume needs `out`, the folder of the run to continue")
+    checkpoint = None if out is None else Checkpoint(out, runs.RECORD, resume)
+
+    with (
+        _visiting(model, device) as chosen,
+        open_session(recipe, chosen, progress) as session,
+        closing(Dataset(session)) as dataset,
+    ):
+        base = model.base
+        dataset.read(cases, base.size, base.needs_prediction)
+        identity = {
+            "method": model.name,
+            **model.settings(),
+            **asdict(recipe),
+            "processes": session.ranks,
+            "base": base.fingerprint(),
+            "cases": dataset.digest.hexdigest(),
+        }
+        if checkpoint:
+            checkpoint.begin(identity)
+            if checkpoint.finished:
+                report = _reopen(model, checkpoint.out)
+                session.say(f"{out} is already finished.\n{report.verdict}")
+                return report
+
+        session.say(f"{base.describe()}\nDevice: {chosen}, {recipe.precision}")
+        frozen = not list(base.trainable_parameters())
+        base_dice = session.averaged(dataset.survey(base, frozen and not recipe.augment and bool(task.weights())))
+        session.say(describe_base(dataset, base_dice))
+        history = (
+            Loop(task, dataset, task.examples(dataset.train, base_dice), checkpoint).run() if task.weights() else []
+        )
+        session.reseed(recipe.epochs + 1)
+        with torch.no_grad():
+            task.calibrate(dataset)
+        report = judge(model, dataset, base_dice, history)
+        model.accepted = report.accepted
+
+        if checkpoint and session.rank == 0:
+            with checkpoint.publishing() as folder:
+                runs.write(
+                    model, folder, dataset.cases, recipe=asdict(recipe), report=asdict(report), identity=identity
+                )
+                if history:
+                    write_history(history, folder, report.base_dice)
+        session.wait_for_all()
+        session.say(report.verdict)
+        return report
+
+
+@contextmanager
+def _visiting(model: Method, device: str | torch.device) -> Iterator[torch.device]:
+    """Move the model to the training device, and back again in eval mode."""
+    home = next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))
+    chosen = choose_device(device, home)
+    try:
+        model.to(chosen).eval()
+        yield chosen
+    finally:
+        model.to(home).eval()
+
+
+def _reopen(model: Method, run: Path) -> Report:
+    """Resume a run that was killed after its folder had appeared."""
+    model.load_state_dict(runs.load(run, model.base).state_dict())
+    return Report(**runs.read_record(run)["report"])

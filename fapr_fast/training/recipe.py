@@ -1,0 +1,89 @@
+"""The settings of a training run."""
+
+import json
+import math
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_POSITIVE = ("epochs", "batch_size", "learning_rate", "rate_factor", "clip_norm")
+_SHARES = ("replay_below", "corruption", "tversky")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults are the paper's, where it gives them. docs/training.md explains each."""
+
+    epochs: int = 80
+    batch_size: int = 16
+    learning_rate: float = 8e-5
+    final_learning_rate: float = 1e-6
+    rate_factor: float = 1.0  # for FAPR's heads and tail router, and U-KAN's KAN layers
+    weight_decay: float = 1e-4
+    clip_norm: float = 5.0
+    seed: int = 2981
+    split_seed: int = 0  # apart from `seed`, so that a base and its repair hold out the same cases
+    precision: str = "fp32"
+    augment: bool = False
+    cache_gb: float = 8.0
+
+    # FAPR alone reads the rest.
+    replay_below: float = 0.7
+    corruption: float = 0.55
+    router_epochs: int = 10
+    rollback: bool = True
+    tversky: float = 0.7
+    region_emphasis: float = 4.0
+    candidate_weight: float = 0.5
+    state_weight: float = 0.5
+    final_weight: float = 1.0
+    gate_weight: float = 0.5
+    router_weight: float = 0.1
+    preservation_weight: float = 0.5
+    sparsity_weight: float = 0.01
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            name, kind, value = field.name, type(field.default), getattr(self, field.name)
+            if not isinstance(value, int | float if kind is float else kind) or isinstance(value, bool) != (
+                kind is bool
+            ):
+                raise TypeError(f"{name} must be of type {kind.__name__}, got {value!r}")
+            if kind in (int, float) and not (0 <= value < math.inf and (value > 0 or name not in _POSITIVE)):
+                raise ValueError(f"{name} must be {'above' if name in _POSITIVE else 'at least'} 0, got {value}")
+            if name in _SHARES and value > 1:
+                raise ValueError(f"{name} must lie in [0, 1], got {value}")
+        if self.precision not in PRECISIONS:
+            raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, got {self.precision!r}")
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "Recipe":
+        known = [field.name for field in fields(cls)]
+        if unknown := settings.keys() - known:
+            raise ValueError(f"unknown setting {min(unknown)!r}: choose from {', '.join(known)}")
+        return cls(**settings)
+
+    def rate_at(self, peak: float, progress: float) -> float:
+        """Cosine decay from `peak`, as `progress` goes from 0 to 1."""
+        final = min(self.final_learning_rate, peak)
+        return final + (peak - final) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def read_settings(path: str | Path) -> dict[str, Any]:
+    """The settings in a TOML or JSON file. A run's run.json gives that run's recipe."""
+    path = Path(path)
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        settings = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid TOML or JSON: {error}") from error
+    if isinstance(settings, dict):
+        settings = settings.get("recipe", settings)
+    if not isinstance(settings, dict):
+        raise ValueError(f"{path} must map names of settings to values")
+    return settings

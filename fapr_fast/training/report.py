@@ -1,0 +1,78 @@
+"""What `fit` found on the validation cases, and its verdict."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fapr_fast import metrics
+from fapr_fast.repair.method import Method
+from fapr_fast.training.dataset import Dataset, dice_of
+from fapr_fast.training.history import History, best_epoch
+
+
+@dataclass(frozen=True)
+class Report:
+    """Dice runs from 0 to 1. `accepted` says that the 95% interval of the gain lies above zero."""
+
+    accepted: bool
+    base_dice: float
+    dice: float
+    gain_low: float | None  # None where validation is one group, which has no interval
+    gain_high: float | None
+    cases: int
+    miss_rate: float
+    rollback_rate: float
+    best_epoch: int | None
+    history: History
+
+    @property
+    def verdict(self) -> str:
+        interval = "one group gives no interval"
+        if self.gain_low is not None and self.gain_high is not None:
+            interval = f"95% interval {100 * self.gain_low:+.2f} to {100 * self.gain_high:+.2f}"
+        figures = (
+            f"Dice {100 * self.base_dice:.2f} -> {100 * self.dice:.2f} on {self.cases} validation cases "
+            f"({100 * (self.dice - self.base_dice):+.2f}, {interval})"
+        )
+        if self.accepted:
+            return f"Verdict: the repair beats the base. {figures}."
+        return f"Verdict: the repair does not beat the base. {figures}. The run returns the base's masks."
+
+
+@torch.no_grad()
+def judge(model: Method, dataset: Dataset, base_dice: Tensor, history: History) -> Report:
+    dice, missed, rolled_back = base_dice.clone(), 0, 0
+    for batch in dataset.batches(dataset.val, "verdict"):
+        refined = model.refine(batch.images, batch.through(model.base).output)
+        dice[batch.indices] = dice_of(refined.chosen(), batch.truth)
+        missed += 0 if refined.missed is None else int(refined.missed.sum())
+        rolled_back += 0 if refined.rolled_back is None else int(refined.rolled_back.sum())
+    before, after, count = base_dice[dataset.val].double(), dice[dataset.val].double(), len(dataset.val)
+    groups = [dataset.cases[index].group for index in dataset.val]
+    gain = metrics.paired_interval((after - before).numpy(), groups, dataset.session.recipe.seed)
+    return Report(
+        accepted=gain.low > 0,
+        base_dice=before.mean().item(),
+        dice=after.mean().item(),
+        gain_low=gain.low if math.isfinite(gain.low) else None,
+        gain_high=gain.high if math.isfinite(gain.high) else None,
+        cases=count,
+        miss_rate=missed / count,
+        rollback_rate=rolled_back / count,
+        best_epoch=int(best_epoch(history)["epoch"]) if history else None,
+        history=history,
+    )
+
+
+def describe_base(dataset: Dataset, dice: Tensor) -> str:
+    """The base's Dice on each split. Normal scans score 0 or 1, so they are counted apart."""
+    parts = []
+    for name, indices in (("train", dataset.train), ("validation", dataset.val)):
+        lesions = [index for index in indices if dataset.has_lesion[index]]
+        normal = [index for index in indices if not dataset.has_lesion[index]]
+        parts.append(f"{name} {100 * dice[lesions].mean():.1f} ({len(lesions)} lesions)" if lesions else name)
+        if normal:
+            parts[-1] += f", draws on {int((dice[normal] < 1).sum())} of {len(normal)} normal scans"
+    return f"Base Dice: {'; '.join(parts)}"

@@ -5,6 +5,7 @@
 #include "context.h"
 #include "decode.h"
 #include "gated_update.h"
+#include "kan.h"
 #include "stage.h"
 #include "upsample_conv.h"
 
@@ -101,6 +102,8 @@ PYBIND11_MODULE(MODULE_NAME, module) {
     y.expect_writes();
     convolve({x}, {weight, x.channels}, y, {.scale = scales.data(), .shift = shifts.data(), .residual = residual}, threads);
   });
+
+  def("kan_round", [](View x, std::array<Elements, 6> w, View y, int threads) { kan_round(x, {fp32(w[0]), fp32(w[1]), fp32(w[2]), fp32(w[3]), fp32(w[4]), fp32(w[5])}, y, threads); });
 
   def("decode", [](std::vector<View> features, std::vector<Elements> parameters, std::vector<Index> widths, Index groups,
                    View logits, Elements saved, int threads) {

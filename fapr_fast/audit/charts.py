@@ -1,0 +1,70 @@
+"""The page's charts, as SVG. They hold no text of the user's."""
+
+import io
+from collections.abc import Mapping
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fapr_fast.audit.change import OUTCOMES, outcomes
+from fapr_fast.audit.definition import ErrorRule
+from fapr_fast.audit.scores import Scores
+from fapr_fast.audit.severity import expected_loss
+
+# The pairs differ in shape or dash too, for grey print.
+_OUTCOME_STYLES = (("#0b6fb0", "^"), ("#c8440a", "v"), ("#4a4f57", "."), ("#aab0b8", "."))
+_SYSTEM_STYLES = {"before": {"color": "#6b7280", "linestyle": "--"}, "after": {"color": "#0b6fb0"}}
+
+
+def distribution(lesions: Scores, rule: ErrorRule) -> bytes:
+    """The cumulative share of cases by Dice, and with two systems each case before against after."""
+    figure = Figure((8.4, 3.2), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    grid = np.linspace(0, 100, 401)
+    for name, table in lesions.systems.items():
+        at_or_below = np.searchsorted(np.sort(100 * table.dice), grid, side="right") / len(table)
+        left.step(grid, 100 * at_or_below, where="post", label=name, **_SYSTEM_STYLES[name])
+    left.set(xlabel="Dice", ylabel="Cases at or below (%)", xlim=(0, 100), ylim=(0, 100))
+    if "after" in lesions.systems:
+        left.legend(frameon=False, loc="upper left")
+        _before_against_after(right, lesions, rule)
+    else:
+        table = lesions.systems["before"]
+        right.scatter(100 * table.true_area, 100 * table.dice, 12, "#4a4f57", alpha=0.6, linewidths=0, rasterized=True)
+        right.set(xlabel="Lesion size (% of the image)", ylabel="Dice", ylim=(-3, 103))
+    return _svg(figure)
+
+
+def loss_by_harm(rates: Mapping[str, Mapping[str, float]], tie: float | None) -> bytes:
+    figure = Figure((4.2, 2.5), layout="constrained")
+    axes, harms = figure.subplots(), [0, max(10, 2 * (tie or 0))]
+    for name, rate in rates.items():
+        losses = [100 * expected_loss((rate["minor"], rate["severe"]), 1, harm) for harm in harms]
+        axes.plot(harms, losses, label=name, **_SYSTEM_STYLES[name])
+    if tie:
+        axes.axvline(tie, color="#c8440a", linewidth=1, label="break-even")
+    axes.set(xlabel="Harm of a miss, in invented lesions", ylabel="Loss per 100 cases", xlim=harms)
+    axes.legend(frameon=False)
+    return _svg(figure)
+
+
+def _before_against_after(axes: Axes, lesions: Scores, rule: ErrorRule) -> None:
+    before, after = lesions.systems.values()
+    outcome = outcomes(rule.errors(before), rule.errors(after))
+    axes.plot([0, 100], [0, 100], color="#d5d9de", linewidth=1, zorder=0)
+    for layer, (name, (colour, marker)) in enumerate(zip(OUTCOMES, _OUTCOME_STYLES, strict=True)):
+        x, y = (100 * table.dice[outcome == name] for table in (before, after))
+        axes.scatter(x, y, 24, colour, marker=marker, label=name, linewidths=0, zorder=9 - layer, rasterized=True)
+    axes.set(xlabel="Dice before", ylabel="Dice after", xlim=(-3, 103), ylim=(-3, 103))
+    axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5), handletextpad=0.1)
+
+
+def _svg(figure: Figure) -> bytes:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+    file = io.BytesIO()
+    with matplotlib.rc_context({"svg.hashsalt": "fapr"}):  # the same audit gives the same bytes
+        figure.savefig(file, format="svg", dpi=200, metadata={"Date": None, "Creator": None})
+    return file.getvalue()

@@ -1,0 +1,142 @@
+"""Which subgroups fail more often than chance explains, given how many were tried."""
+
+import itertools
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fapr_fast.audit.columns import Groups, case_count, flags, group_labels
+from fapr_fast.audit.rates import Denominators, hidden_strata
+from fapr_fast.metrics import RESAMPLES, group_totals
+
+SIGNIFICANCE = 0.05
+MIN_GROUPS = 5
+MAX_COHORTS = 50
+_SHUFFLES_AT_ONCE = 250
+
+Flags = NDArray[np.bool_]
+
+
+class Evidence(StrEnum):
+    OBSERVATION = "observation"
+    ASSOCIATION = "association"
+    REPLICATED = "replicated association"
+    INTERVENTION = "intervention"
+    WORKFLOW = "workflow effect"
+
+    @property
+    def next_test(self) -> str:
+        return {
+            Evidence.OBSERVATION: "Collect more cases of this kind.",
+            Evidence.ASSOCIATION: "Repeat it in a second cohort.",
+            Evidence.REPLICATED: "Edit the feature, beside sham edits.",
+            Evidence.INTERVENTION: "Measure its effect on readers' decisions.",
+            Evidence.WORKFLOW: "Monitor it in use.",
+        }[self]
+
+
+class Finding(NamedTuple):
+    """The inclusion rule is `column` = `value`."""
+
+    outcome: str
+    column: str
+    value: str
+    rates: Denominators
+    adjusted_p: float  # NaN: too few groups to test
+    evidence: Evidence
+    next_test: str
+
+
+def findings(
+    features: Mapping[str, ArrayLike],
+    errors: ArrayLike | dict[str, ArrayLike],
+    groups: Groups = None,
+    cohorts: ArrayLike | None = None,
+    seed: int = 0,
+) -> list[Finding]:
+    """The subgroups of `grade_subgroups` that are more than an observation."""
+    graded = grade_subgroups(features, errors, groups, cohorts, seed)
+    return [finding for finding in graded if finding.evidence != Evidence.OBSERVATION]
+
+
+def grade_subgroups(
+    features: Mapping[str, ArrayLike],
+    errors: ArrayLike | dict[str, ArrayLike],
+    groups: Groups = None,
+    cohorts: ArrayLike | None = None,
+    seed: int = 0,
+) -> list[Finding]:
+    """Every value of every feature, with the level of evidence that it has more errors than the rest.
+
+    `errors` is one column, or several by name. The correction covers all subgroups and all of those columns.
+    An association is replicated when it also holds within each of two cohorts that share no group.
+    """
+    named = errors if isinstance(errors, dict) else {"error": errors}
+    error_of = {outcome: flags(error, outcome) for outcome, error in named.items()}
+    labels_of = {column: np.asarray(labels, dtype=str) for column, labels in features.items()}
+    groups = group_labels(groups, case_count(*error_of.values(), *labels_of.values()))
+    masks = {(column, value): labels == value for column, labels in labels_of.items() for value in np.unique(labels)}
+    if not masks:
+        return []
+    inside, wrong = np.stack(list(masks.values()), axis=1), np.stack(list(error_of.values()), axis=1)
+    adjusted = _adjusted_p(inside, wrong, groups, seed)
+    associated = adjusted <= SIGNIFICANCE
+    replicated = np.zeros_like(associated)
+    if cohorts is not None and associated.any():
+        replicated = _cohorts_holding(inside, wrong, groups, cohorts, seed, associated) >= 2
+    place_of, graded = {subgroup: index for index, subgroup in enumerate(masks)}, []
+    for (row, (outcome, error)), (column, labels) in itertools.product(enumerate(error_of.items()), labels_of.items()):
+        for value, rates in hidden_strata(labels, error, groups, seed).items():
+            test, level = (row, place_of[column, value]), Evidence.OBSERVATION
+            # The test counts each group once, so a large group can pull the rates the other way.
+            if associated[test] and rates.rate_ratio.estimate > 1:
+                level = Evidence.REPLICATED if replicated[test] else Evidence.ASSOCIATION
+            graded.append(Finding(outcome, column, value, rates, float(adjusted[test]), level, level.next_test))
+    return graded
+
+
+def _cohorts_holding(
+    inside: Flags, wrong: Flags, groups: NDArray[Any], cohorts: ArrayLike, seed: int, tried: Flags
+) -> NDArray[np.intp]:
+    cohorts = np.asarray(cohorts, dtype=str)
+    case_count(cohorts, groups)
+    names, held = np.unique(cohorts[cohorts != ""]), np.zeros(tried.shape, dtype=np.intp)
+    if len(names) > MAX_COHORTS:
+        raise ValueError(f"the cohort column has {len(names)} values, and at most {MAX_COHORTS} are compared")
+    for name in names:
+        if (own := ~np.isin(groups, groups[cohorts != name])).any():
+            # With many cohorts, two would pass by chance: this is Bonferroni's bound for "in two at least".
+            held += _adjusted_p(inside[own], wrong[own], groups[own], seed, tried) * (len(names) - 1) <= SIGNIFICANCE
+    return held
+
+
+def _adjusted_p(
+    inside: Flags, wrong: Flags, groups: NDArray[Any], seed: int, tried: Flags | bool = True
+) -> NDArray[np.float64]:
+    """One-sided p of shape (outcomes, subgroups), corrected by the largest statistic of each shuffle.
+
+    Every group counts once. The covariance of feature and error has a part between groups, shuffled by permuting
+    the groups, and a part within them, shuffled by flipping each group's sign.
+    """
+    sizes = group_totals(np.ones((len(inside), 1)), groups)
+    feature, error = (group_totals(values, groups) / sizes for values in (inside, wrong))
+    testable = tried & ((feature > 0).sum(axis=0) >= MIN_GROUPS) & ((feature < 1).sum(axis=0) >= MIN_GROUPS)
+    both = np.stack([group_totals(inside & outcome[:, None], groups) / sizes for outcome in wrong.T])
+    within = both - error.T[:, :, None] * feature  # (outcomes, groups, subgroups)
+    within = within[:, within.any(axis=(0, 2))]
+    feature, error = feature - feature.mean(axis=0), (error - error.mean(axis=0)).T
+    variance = np.outer((error**2).sum(axis=1), (feature**2).sum(axis=0)) / max(1, len(sizes) - 1)
+    variance += (within**2).sum(axis=1)
+    scale = np.divide(1, np.sqrt(variance), out=np.zeros_like(variance), where=testable & (variance > 1e-12))
+    observed = (error @ feature + within.sum(axis=1)) * scale
+
+    generator, largest = np.random.default_rng(seed), []
+    for _ in range(RESAMPLES // _SHUFFLES_AT_ONCE):
+        order = generator.permuted(np.tile(np.arange(len(sizes)), (_SHUFFLES_AT_ONCE, 1)), axis=1)
+        signs = generator.choice([-1.0, 1.0], (_SHUFFLES_AT_ONCE, within.shape[1]))
+        largest.append(((error.take(order, axis=1) @ feature + signs @ within) * scale[:, None]).max(axis=(0, 2)))
+    as_extreme = (np.concatenate(largest) >= observed[..., None] - 1e-9).sum(axis=-1)
+    return np.where(testable, (as_extreme + 1) / (RESAMPLES + 1), np.nan)

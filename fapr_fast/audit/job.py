@@ -1,0 +1,86 @@
+"""The whole audit: from cases and predictions to a folder."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fapr_fast import runs
+from fapr_fast.audit import features, page
+from fapr_fast.audit.definition import ErrorRule
+from fapr_fast.audit.pathways import MASK_STAGES
+from fapr_fast.audit.scores import Scores, development_groups, score_cases
+from fapr_fast.audit.sheets import case_table, write_sheet
+from fapr_fast.audit.steps import score_steps
+from fapr_fast.audit.summary import Json, Questions, plain, summarise
+from fapr_fast.bases import Base
+from fapr_fast.data import Case, Split, read_cases, with_predictions
+from fapr_fast.files import require_new_folder, staged_folder
+
+# Another device or batch size may flip a few pixels.
+SAME_DICE = 0.01
+
+
+def audit(
+    cases: Sequence[Case] | str | Path,
+    before: str | Path | None = None,
+    after: str | Path | None = None,
+    *,
+    out: str | Path,
+    run: str | Path | None = None,
+    base: Base | str | Path | None = None,
+    split: Split | None = None,
+    rule: ErrorRule = ErrorRule(),  # noqa: B008 (frozen)
+    by: Sequence[str] | str = (),
+    cohort: str | None = None,
+    stages: Sequence[str] = MASK_STAGES,
+    seed: int = 0,
+    progress: bool = False,
+) -> Json:
+    """Write report.html, summary.json and cases.csv to the new folder `out`, and return the summary.
+
+    `before` and `after` are folders of predictions; without `before`, the cases' own are used. `run` adds what each
+    of its steps contributed, and marks the cases it was fitted on.
+    """
+    require_new_folder(out)
+    questions = Questions(rule, [by] if isinstance(by, str) else by, cohort, stages, seed)
+    cases = read_cases(cases) if isinstance(cases, str | Path) else cases
+    known = ["split", "group", *dict.fromkeys(name for case in cases for name in case.metadata)]
+    for name in questions.columns():
+        features.column_name(name, known)
+    model = None if run is None else runs.load(run, base=base)
+    # Before the split is picked: a test case may share its group with a training case.
+    used = development_groups(cases, () if run is None else runs.development_cases(run))
+    systems = {"before": cases if before is None else with_predictions(cases, before)}
+    if after is not None:
+        systems["after"] = with_predictions(cases, after)
+    systems = {name: in_split(paired, split) for name, paired in systems.items()}
+
+    scores = score_cases(systems, {case.name for case in cases if case.group in used}, progress)
+    if model is not None:
+        scores = replace(scores, steps=score_steps(model, systems["before"], progress))
+    summary = summarise(scores, questions)
+    summary["run"] = model and plain({"method": model.name, "accepted": model.accepted, "differs": _differs(scores)})
+    with staged_folder(out) as folder:
+        (folder / "report.html").write_text(page.render(summary, scores, systems, questions), "utf-8")
+        (folder / "summary.json").write_text(json.dumps(summary, indent=1, allow_nan=False), "utf-8")
+        write_sheet(case_table(scores, rule), folder / "cases.csv")
+    return summary
+
+
+def in_split(cases: Sequence[Case], split: Split | None) -> Sequence[Case]:
+    chosen = [case for case in cases if split in (None, case.split)]
+    if split and not chosen:
+        raise ValueError(f"no case is in the split {split!r}")
+    return chosen
+
+
+def _differs(scores: Scores) -> dict[str, int]:
+    """How many scans of each folder score unlike the run's own masks."""
+    own = {"before": [scores.steps["base"]], "after": [scores.steps["rollback"], [*scores.steps.values()][-1]]}
+    return {
+        name: min(np.count_nonzero((table.dice - step.dice).abs() > SAME_DICE) for step in own[name])
+        for name, table in scores.systems.items()
+    }

@@ -1,0 +1,103 @@
+"""Files in, one row of scores for each case out. Only a few masks are in memory at a time."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pandas as pd
+import torch
+from tqdm import tqdm
+
+from fapr_fast.data import Case, load_prediction, load_truth
+from fapr_fast.data.parallel import map_ahead
+from fapr_fast.metrics import MASK_THRESHOLD, score_case
+
+MIXED = "(mixed)"
+_COUNTS = ("lesions", "missed", "invented")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Tables that share one index, with a row for each case."""
+
+    cases: pd.DataFrame  # case, group, split, development, normal
+    metadata: pd.DataFrame  # text
+    systems: dict[str, pd.DataFrame]  # "before", and perhaps "after"
+    steps: dict[str, pd.DataFrame] = field(default_factory=dict)  # a run's masks, from its base's to its last
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def where(self, keep: pd.Series) -> "Scores":
+        return self._mapped(lambda table: table[keep])
+
+    def by_group(self) -> "Scores":
+        """One row for the lesion scans of each group, and one for its normal scans."""
+        keys = [self.cases.group.to_numpy(), self.cases.normal.to_numpy()]
+
+        def merge(column: pd.Series) -> pd.Series:
+            grouped = column.groupby(keys, sort=False)
+            if pd.api.types.is_bool_dtype(column):
+                return grouped.any()
+            if pd.api.types.is_numeric_dtype(column):
+                return grouped.sum() if column.name in _COUNTS else grouped.mean()
+            return grouped.first().where(grouped.nunique() == 1, MIXED)
+
+        merged = self._mapped(lambda table: pd.DataFrame({name: merge(table[name]).to_numpy() for name in table}))
+        return replace(merged, metadata=merged.metadata.reindex(merged.cases.index))
+
+    def _mapped(self, change: Callable[[pd.DataFrame], pd.DataFrame]) -> "Scores":
+        systems, steps = ({name: change(t) for name, t in tables.items()} for tables in (self.systems, self.steps))
+        return Scores(change(self.cases), change(self.metadata), systems, steps)
+
+
+def score_cases(
+    systems: Mapping[str, Sequence[Case]], development: Collection[str] = (), progress: bool = False
+) -> Scores:
+    """Score the same cases under each system's predictions.
+
+    A case is development data if it is in the train or val split, is named in `development`, or shares a group
+    with such a case.
+    """
+    cases = next(iter(systems.values()))
+    if not cases:
+        raise ValueError("there are no cases to audit")
+    for name, paired in systems.items():
+        if all(case.prediction is None for case in paired):
+            raise ValueError(f"no case has a prediction in `{name}`: expected files such as {cases[0].file_stem}.png")
+
+    def score(versions: Sequence[Case]) -> list[dict[str, Any]]:
+        truth = load_truth(versions[0])
+        return [score_row(predicted_mask(case, truth), truth) for case in versions]
+
+    scored = map_ahead(score, zip(*systems.values(), strict=True))
+    rows = list(tqdm(scored, "scoring", len(cases), leave=False, disable=None if progress else True))
+    tables = {name: pd.DataFrame([row[index] for row in rows]) for index, name in enumerate(systems)}
+    used = development_groups(cases, development)
+    table = pd.DataFrame(
+        [(case.name, case.group, case.split or "", case.group in used) for case in cases],
+        columns=["case", "group", "split", "development"],
+    ).assign(normal=next(iter(tables.values())).true_area == 0)
+    metadata = pd.DataFrame([dict(case.metadata) for case in cases], index=table.index).fillna("").astype(str)
+    return Scores(table, metadata, tables)
+
+
+def development_groups(cases: Sequence[Case], development: Collection[str]) -> set[str]:
+    return {case.group for case in cases if case.split in ("train", "val") or case.name in development}
+
+
+def predicted_mask(case: Case, truth: torch.Tensor) -> torch.Tensor | None:
+    if case.prediction is None:
+        return None
+    return load_prediction(case, (truth.shape[1], truth.shape[2])) >= MASK_THRESHOLD
+
+
+def score_row(mask: torch.Tensor | None, truth: torch.Tensor) -> dict[str, Any]:
+    """Scores of (1, H, W) masks. A missing one gets the worst, even on a normal scan, so that it stays in the mean."""
+    row: dict[str, Any] = score_case((torch.zeros_like(truth) if mask is None else mask)[0], truth[0])._asdict()
+    if mask is None:
+        row |= dict.fromkeys(("dice", "iou", "precision", "recall"), 0.0)
+        row["hd95"] = math.hypot(*truth.shape[1:])
+    areas = {f"{kind}_area": row.pop(f"{kind}_pixels") / truth.numel() for kind in ("true", "predicted")}
+    return row | areas | {"missing": mask is None}

@@ -1,0 +1,192 @@
+import csv
+import json
+import re
+from dataclasses import replace
+from html.parser import HTMLParser
+
+import pytest
+import torch
+
+import fapr_fast as fapr
+from fapr_fast import audit, runs
+from fapr_fast.audit.steps import FAPR_STAGES
+from fapr_fast.audit.summary import Questions, summarise
+from fapr_fast.cli import main
+from fapr_fast.data import with_predictions
+from fapr_fast.predict import predict
+
+EMPTY, HALF = (0, 0), (4, 9)  # Dice 0 and 2/3
+SCRIPT, FORMULA = "<script>alert(1)</script>{{ 7*7 }} $\\x$", '=HYPERLINK("x")'
+
+
+def sheet(folder):
+    with (folder / "cases.csv").open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture
+def summary_of(write_study, tmp_path):
+    """The figures without the page, which takes most of the time."""
+
+    def summary(rows, **questions):
+        cases, *folders = write_study(tmp_path, rows)
+        before, after = (with_predictions(fapr.read_cases(cases), folder) for folder in folders)
+        return summarise(audit.score_cases({"before": before, "after": after}), Questions(**questions))
+
+    return summary
+
+
+@pytest.fixture(scope="module")
+def written(write_study, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("audit")
+    rows = [
+        *[{"before": EMPTY, "probe": SCRIPT}] * 11,
+        {"before": EMPTY, "probe": SCRIPT, "case": SCRIPT.replace("/", "")},
+        {"after": HALF, "probe": FORMULA, "case": FORMULA},
+        {"before": HALF, "after": HALF, "probe": "007", "case": "007", "@note": "-2+3"},
+        *[{"probe": "007", "outcome": "benign"}] * 16,
+        {"truth": EMPTY, "after": EMPTY},
+        {"truth": EMPTY, "before": EMPTY, "after": EMPTY},
+    ]
+    cases, before, after = write_study(folder, rows)
+    arguments = [cases, "--before", before, "--after", after, "--out", folder / "out", "--reference", SCRIPT]
+    assert main(["audit", *map(str, arguments), "--by", "Probe", "--by", "@note"]) == 0
+    return folder / "out"
+
+
+def test_the_three_files_hold_the_same_figures(written):
+    summary, rows = json.loads((written / "summary.json").read_text("utf-8")), sheet(written)
+    overall = summary["lesions"]["roles"]["all"]
+    assert [overall[name] for name in ("cases", "fixed", "broken", "still_wrong", "still_right")] == [30, 12, 1, 1, 16]
+    assert overall["change"]["estimate"] == pytest.approx((12 - 1 / 3) / 30)
+    assert sum(float(row["dice_after"]) for row in rows[:30]) / 30 == pytest.approx(overall["after"])
+    assert [(row["dice_before"], row["dice_after"]) for row in rows[30:]] == [("0.0", "1.0"), ("1.0", "1.0")]
+    assert summary["verdict"]["conclusion"] == "better"
+    assert summary["verdict"]["caveats"] == ["A lesion is drawn on 1 of 2 normal scans before, and 0 after."]
+    assert f"<h1>{summary['verdict']['sentence']}</h1>" in (written / "report.html").read_text("utf-8")
+    assert [(found["outcome"], found["value"]) for found in summary["lesions"]["findings"]] == [("before", SCRIPT)]
+
+
+def test_the_page_stands_alone_and_shows_users_text_as_text(written):
+    tags, sources, texts = set(), [], []
+    parser = HTMLParser()
+    parser.handle_data = texts.append
+    parser.handle_starttag = lambda tag, attributes: (
+        tags.add(tag),
+        sources.extend(value for name, value in attributes if name in ("src", "href")),
+    )
+    parser.feed((written / "report.html").read_text("utf-8"))
+    assert "script" not in tags
+    assert {source[:11] for source in sources} == {"data:image/"}
+    assert {SCRIPT, FORMULA, "Most helped", "Most harmed", "Correct, drawn at random"} <= set(texts)
+
+
+def test_the_spreadsheet_runs_no_formula(written):
+    rows = sheet(written)
+    assert (rows[12]["case"], rows[12]["probe"]) == (f"'{FORMULA}",) * 2
+    assert (rows[13]["case"], rows[13]["'@note"]) == ("007", "'-2+3")
+    assert (rows[14]["outcome"], rows[14]["outcome_metadata"]) == ("still right", "benign")
+
+
+@pytest.mark.parametrize(
+    ("rows", "conclusion"),
+    [
+        ([{"after": HALF}] * 12, "worse"),
+        ([{"after": HALF}] * 6 + [{"before": HALF}] * 6, "unclear"),
+        ([{}] * 12, "unchanged"),
+        ([{"before": HALF, "group": "one patient"}] * 12, "too few"),
+        ([{"before": None}] * 12 + [{}] * 12, "incomplete"),
+        ([{"before": HALF, "split": "train"}] * 30 + [{"after": HALF, "split": "test"}] * 12, "worse"),
+    ],
+)
+def test_verdicts(summary_of, rows, conclusion):
+    summary = summary_of(rows)
+    assert summary["verdict"]["conclusion"] == conclusion
+    assert not re.search(r"\b(inf|nan)\b", json.dumps(summary, allow_nan=False))
+
+
+def test_a_missing_prediction_is_named_and_stays_in_the_mean(write_study, tmp_path, capsys):
+    cases, before, _ = write_study(tmp_path, [{}, {"before": None}, {"truth": EMPTY, "before": None}])
+    assert main(["audit", str(cases), "--before", str(before), "--out", str(tmp_path / "out")]) == 0
+    assert re.search(r"Mean Dice is 50\.0.*Missing predictions.*2 of 3", capsys.readouterr().out, re.DOTALL)
+    rows = [(row["dice_before"], row["dice_after"], row["failure_mode_before"]) for row in sheet(tmp_path / "out")]
+    assert rows == [("1.0", "", "correct"), ("0.0", "", "no prediction"), ("0.0", "", "no prediction")]
+    assert json.loads((tmp_path / "out/summary.json").read_text())["missing"] == {"before": ["c001", "c002"]}
+
+
+@pytest.mark.parametrize(("truth", "conclusion"), [(EMPTY, "no lesions"), (HALF, "unchanged")])
+def test_a_single_case_gives_a_page(write_study, tmp_path, truth, conclusion):
+    study = write_study(tmp_path, [{"truth": truth}])
+    summary = audit.audit(*study, out=tmp_path / "out", rule=audit.ErrorRule(unit="group"))
+    assert summary["verdict"]["conclusion"] == conclusion
+    assert summary["verdict"]["sentence"] in (tmp_path / "out/report.html").read_text("utf-8")
+
+
+def test_a_group_can_be_the_unit(summary_of):
+    rows = [{"group": "a", "site": "x"}] * 3 + [{"group": "a", "before": EMPTY, "site": "y"}]
+    rows += [{"group": "b", "before": HALF, "site": "x"}]
+    lesions = summary_of(rows, rule=audit.ErrorRule(unit="group"), by=["site"])["lesions"]
+    overall = lesions["roles"]["all"]
+    assert (overall["cases"], overall["fixed"], overall["before"]) == (2, 1, pytest.approx((3 / 4 + 2 / 3) / 2))
+    assert {row["value"] for row in lesions["subgroups"]["site"]} == {"x", "(mixed)"}
+
+
+def test_columns_become_subgroups(summary_of):
+    rows = [{"age": 20 + n if n else "unknown", "id": f"{n:03d}", "side": "LR"[n % 2], "same": 1} for n in range(21)]
+    lesions = summary_of(rows)["lesions"]
+    ages = {row["value"]: row["cases"] for row in lesions["subgroups"]["age"]}
+    assert ages == {"Q1: 21 to 25": 5, "Q2: 26 to 30": 5, "Q3: 31 to 35": 5, "Q4: 36 to 40": 5, "unknown": 1}
+    assert list(lesions["subgroups"]) == ["lesion size", "age", "side"]
+    assert lesions["columns_left_out"] == ["id", "same"]
+
+
+def test_a_column_adds_a_stage_to_the_pathway(summary_of):
+    rows = [{"in view": "No"}, {"in view": "yes", "before": EMPTY}, {"in view": 1, "before": HALF}, {"in view": 1}]
+    lesions = summary_of(rows, stages=["in view", "found", "localised", "outlined"])["lesions"]
+    assert [stage["first_failures"] for stage in lesions["pathway"]["before"]["stages"]] == [1, 1, 0, 1]
+    assert lesions["recovery"]["recovered"] == {"in view": 0, "found": 1, "localised": 0, "outlined": 1}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--before before --out before", "already exists"),
+        ("--before nowhere --out out", "no folder of predictions"),
+        ("--before before --after after --out out", "no case has a prediction in `after`"),
+        ("--before before --out out --by scanner", "no column 'scanner'"),
+        ("--before before --out out --pathway site", "must hold 1 or 0"),
+        ("--before before --out out --split test", "test"),
+        ("--before before --out out --threshold 70", "at most 1"),
+    ],
+)
+def test_bad_input_is_one_line_and_writes_nothing(write_study, tmp_path, monkeypatch, capsys, arguments, message):
+    write_study(tmp_path, [{"after": None, "site": "north"}])
+    monkeypatch.chdir(tmp_path)
+    files = set(tmp_path.rglob("*"))
+    assert main(["audit", "cases.csv", *arguments.split()]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert set(tmp_path.rglob("*")) == files
+
+
+@pytest.mark.parametrize("accepted", [True, False])
+def test_a_run_adds_its_steps_and_marks_its_cases(write_study, tmp_path, accepted):
+    source, before, _ = write_study(tmp_path, [{"before": HALF}, {"group": "c000"}, {}, {"truth": EMPTY}])
+    cases = fapr.read_cases(source, predictions=before)
+    model = fapr.FAPR(fapr.bases.open_base("predictions", size=32))
+    with torch.no_grad():  # the last stage erases everything
+        model.repair.suppress.gate_head.logit.bias.fill_(50)
+        model.repair.suppress.context_head.logit.bias.fill_(-50)
+        model.repair.router.logits.bias.fill_(50)
+    model.accepted = accepted
+    runs.save(model, tmp_path / "run", [replace(cases[0], split="train")])
+    predict(tmp_path / "run", cases, tmp_path / "repaired")
+    summary = audit.audit(cases, after=tmp_path / "repaired", out=tmp_path / "out", run=tmp_path / "run")
+    steps = {step["step"]: (step["fixed"], step["broken"]) for step in summary["lesions"]["steps"]["all"]}
+    returned = {} if accepted else {"verdict of fit": (2, 0)}
+    assert steps == dict(zip(FAPR_STAGES, [(0, 0), (0, 0), (0, 2)], strict=True)) | {"rollback": (0, 0)} | returned
+    assert summary["run"] == {"method": "fapr", "accepted": accepted, "differs": {"before": 0, "after": 0}}
+    assert [row["development"] for row in sheet(tmp_path / "out")] == ["True", "True", "False", "False"]
+    page = (tmp_path / "out/report.html").read_text("utf-8")
+    assert "2 of 4 scans are development data" in page
+    assert ("The run returns its base" in page) != accepted

@@ -1,6 +1,6 @@
 """Any PyTorch segmentor as a base."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fapr_fast.bases.base import Base, BaseOutput, SizeOption, level_size, size_text, working_size
+from fapr_fast.bases.fused_pass import FusedPass
 from fapr_fast.bases.head import KINDS
 from fapr_fast.bases.layout import resample
 from fapr_fast.bases.preprocessing import Preprocess, preprocess_name, resolve_preprocess, with_channels
-from fapr_fast.bases.snapshot import frozen_copy
+from fapr_fast.bases.snapshot import frozen_copy, tensors_in
 from fapr_fast.bases.taps import install_hooks, run_tapped
 from fapr_fast.bases.wiring import Wiring, first_weight, probe
 from fapr_fast.ops.checks import autocast_dtype, check_count
@@ -21,14 +22,30 @@ from fapr_fast.ops.checks import autocast_dtype, check_count
 class AttachedBase(Base):
     """A frozen network, with the preprocessing before it and the taps inside it. It owns the network."""
 
-    def __init__(self, network: nn.Module, preprocess: Preprocess, size: SizeOption, wiring: Wiring) -> None:
+    def __init__(
+        self, network: nn.Module, preprocess: Preprocess, size: SizeOption, wiring: Wiring, fuse: bool = False
+    ) -> None:
         super().__init__(size, wiring.channels)
         self.network = network
         self.preprocess = preprocess
         self.wiring = wiring
         # How to build the network again, for one that came from a folder.
         self.config: dict[str, Any] | None = None
+        # A network with its own pyramid has its own fast path, and a recording holds for one size only.
+        self._fused = FusedPass() if fuse and wiring.taps and self.size else None
         install_hooks(network, wiring.taps)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._drop_fused()
+        return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._drop_fused()
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def _drop_fused(self) -> None:
+        if self._fused is not None:
+            self._fused.clear()
 
     def train(self, mode: bool = True) -> Self:
         # Not passed on to the network, whose BatchNorm statistics must stay as they are.
@@ -45,8 +62,11 @@ class AttachedBase(Base):
             return BaseOutput(images[:, :1], images[:, :1], tuple(empty))
         inputs = self._inputs(images)
         padded = inputs.shape[2], inputs.shape[3]
-        output, tapped = self._run_network(inputs)
-        probability, logits = self.wiring.head(output, padded, images.dtype)
+        if self._fused is not None and size == self.size and self._fused.suits(inputs):
+            scores, *tapped = self._fused(self.network, self._run_network, inputs)
+        else:
+            scores, *tapped = self._run_network(inputs)
+        probability, logits = self.wiring.head(scores, padded, images.dtype)
         features = [resample(maps, level_size(padded, level)) for level, maps in enumerate(tapped, 1)]
         if autocast_dtype(images) is None:
             features = [maps.to(images.dtype) for maps in features]
@@ -65,10 +85,13 @@ class AttachedBase(Base):
         inputs = F.pad(inputs, (0, right, 0, bottom), "replicate") if bottom or right else inputs
         return inputs.to(first_weight(self.network).dtype)
 
-    def _run_network(self, inputs: Tensor) -> tuple[Any, list[Tensor]]:
+    def _run_network(self, inputs: Tensor) -> list[Tensor]:
+        """The mask's scores, then the taps."""
         if not self.wiring.taps:
-            return self.network.logits_and_pyramid(inputs)  # type: ignore[operator]
-        return run_tapped(self.network, inputs, self.wiring.taps)
+            scores, features = self.network.logits_and_pyramid(inputs)  # type: ignore[operator]
+            return [scores, *features]
+        output, features = run_tapped(self.network, inputs, self.wiring.taps)
+        return [tensors_in(output)[self.wiring.head.item], *features]
 
     def frozen_tensors(self) -> Mapping[str, Tensor]:
         return {name: item for name, item in self.network.state_dict().items() if isinstance(item, Tensor)}
@@ -105,6 +128,7 @@ def attach(
     *,
     select: int | str | None = None,
     label: int | None = None,
+    fuse: bool = False,
 ) -> AttachedBase:
     """Make a base from a frozen copy of `model`. Print the result to see the taps that were chosen.
 
@@ -112,6 +136,7 @@ def attach(
     `output` says whether the model returns "logits" or a "probability". `size` is the working size: a number,
     a (height, width) pair, or None for each image's own. `taps` is "auto" or the names of up to six modules.
     `select` picks one of several outputs by index or key, and `label` picks the lesion among several classes.
+    `fuse` runs the convolutions on our CPU kernels, with BatchNorm folded in; results then differ by rounding.
     """
     if output not in KINDS:
         raise ValueError(f'output must be "logits" or "probability", got {output!r}')
@@ -123,4 +148,5 @@ def attach(
     size, prepare = working_size(size), resolve_preprocess(preprocess)
     network = frozen_copy(model)
     prepare = frozen_copy(prepare) if isinstance(prepare, nn.Module) else prepare
-    return AttachedBase(network, prepare, size, probe(network, prepare, size, names, KINDS[output], select, label))
+    wiring = probe(network, prepare, size, names, KINDS[output], select, label)
+    return AttachedBase(network, prepare, size, wiring, fuse)

@@ -1,7 +1,7 @@
 """Which of a model's outputs is the mask, and how it becomes the lesion's probability."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fapr_fast.bases.base import Size, size_text
 from fapr_fast.bases.layout import PATCH_SIZES
-from fapr_fast.bases.snapshot import tensors_in
 from fapr_fast.bases.trace import LAYERS, Trace, Value, ancestors
 
 KINDS = {"logits": "logits", "probability": "probability", "probabilities": "probability"}
@@ -23,9 +22,9 @@ class Head:
     kind: str  # logits or probability
     label: int | None  # the lesion's channel, where there are several
 
-    def __call__(self, output: Any, size: Size, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def __call__(self, scores: Tensor, size: Size, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The lesion's probability and logits, (N, 1, *size)."""
-        scores = tensors_in(output)[self.item].to(dtype)
+        scores = scores.to(dtype)
         scores = scores.unsqueeze(1) if scores.dim() == 3 else scores
         if scores.shape[2:] != size:
             if not spans(scores.shape[2:], size):
@@ -45,7 +44,7 @@ def logit(probability: Tensor) -> Tensor:
     return probability.float().logit(LOGIT_EPS).to(probability.dtype)
 
 
-def spans(mask: Any, image: Size) -> bool:
+def spans(mask: Sequence[int], image: Size) -> bool:
     """Whether a mask is the whole image at some stride. A cropped one, if resized, would be misaligned."""
     return any(
         all(side in (whole // stride, -(-whole // stride)) for side, whole in zip(mask, image, strict=True))

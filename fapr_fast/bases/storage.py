@@ -36,7 +36,7 @@ def open_base(spec: str | Path, **options: Any) -> Base:
             raise ValueError(f"{spec} returns an attached base, so set {', '.join(options)} in its call of attach")
         return opened
     network, config = opened
-    base = attach(network, **(attach_options(config) if config else {}) | options)
+    base = attach(network, **(attach_options(config) | {"fuse": True} if config else {}) | options)
     base.config = config
     return base
 
@@ -131,7 +131,9 @@ def _rewired(network: nn.Module, config: Any, settings: Mapping[str, Any], wirin
     if settings["preprocess"] == "custom":
         raise ValueError("the run has a preprocessing function of its own: pass attach(model, preprocess=...)")
     try:
-        base = AttachedBase(network, resolve_preprocess(settings["preprocess"]), settings["size"], wiring)
+        base = AttachedBase(
+            network, resolve_preprocess(settings["preprocess"]), settings["size"], wiring, fuse=bool(config)
+        )
     except AttributeError as error:
         raise _another_base(str(error)) from None
     base.config = config

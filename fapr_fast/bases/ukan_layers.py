@@ -1,4 +1,7 @@
-"""U-KAN's layers. Attribute names are those of the published checkpoints."""
+"""U-KAN's layers. Attribute names are those of the published checkpoints.
+
+In FP32 inference on a CPU they run fused kernels, which read the parameters afresh on every call.
+"""
 
 import math
 from typing import Any
@@ -7,22 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-SPLINES = 8
-KNOT_STEP = 0.4
-
-
-def uniform_knots() -> Tensor:
-    return torch.linspace(-2.2, 2.2, SPLINES + 4)
-
-
-def cubic_splines(x: Tensor, peaks: Tensor) -> Tensor:
-    """(..., C) -> (..., C, 8). On uniform knots, every B-spline is one bump, moved to its peak."""
-    reach = (2 - (x.unsqueeze(-1) - peaks).abs() / KNOT_STEP).relu()
-    return (reach**3 - 4 * (reach - 1).relu() ** 3) / 6
-
-
-def conv_norm_relu(x: Tensor, conv: nn.Module, norm: nn.Module) -> Tensor:
-    return F.relu(norm(conv(x)))
+from fapr_fast.ops.checks import autocast_dtype
+from fapr_fast.ops.conv_relu import conv_relu, has_kernel
+from fapr_fast.ops.kan_round import KNOT_STEP, SPLINES, kan_linear, kan_round
 
 
 class ConvPair(nn.Module):
@@ -35,8 +25,11 @@ class ConvPair(nn.Module):
             self.conv.extend([nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()])
 
     def forward(self, x: Tensor) -> Tensor:
+        if not _fuses(x, self.conv):
+            return self.conv(x)
         conv1, norm1, _, conv2, norm2, _ = self.conv
-        return conv_norm_relu(conv_norm_relu(x, conv1, norm1), conv2, norm2)
+        x = x.contiguous(memory_format=torch.channels_last)
+        return _conv_relu(_conv_relu(x, *_folded(conv1, norm1)), *_folded(conv2, norm2))
 
 
 class PatchEmbedding(nn.Module):
@@ -52,7 +45,7 @@ class PatchEmbedding(nn.Module):
 
 
 class KANLinear(nn.Module):
-    """A learned function on every edge: a multiple of SiLU plus a cubic spline."""
+    """A learned function on every edge. `grid` is there for checkpoints: the splines assume uniform knots."""
 
     grid: Tensor
 
@@ -62,21 +55,26 @@ class KANLinear(nn.Module):
         self.base_weight = nn.Parameter(torch.empty(width, width).uniform_(-bound, bound))
         self.spline_weight = nn.Parameter(torch.empty(width, width, SPLINES).uniform_(-0.01, 0.01))
         self.spline_scaler = nn.Parameter(torch.empty(width, width).uniform_(-bound, bound))
-        self.register_buffer("grid", uniform_knots().repeat(width, 1))
+        self.register_buffer("grid", _uniform_knots().repeat(width, 1))
         self.register_load_state_dict_pre_hook(_refuse_moved_knots)
 
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.base_weight, self.spline_weight, self.spline_scaler
+
     def forward(self, tokens: Tensor) -> Tensor:
-        splines = cubic_splines(tokens, self.grid[:, 2:-2]).flatten(-2)
-        spline_weight = (self.spline_weight * self.spline_scaler.unsqueeze(-1)).flatten(1)
-        return F.linear(F.silu(tokens), self.base_weight) + F.linear(splines, spline_weight)
+        return kan_linear(tokens, *self.tensors())
+
+
+def _uniform_knots() -> Tensor:
+    return KNOT_STEP * (torch.arange(SPLINES + 4) - (SPLINES + 3) / 2)
 
 
 def _refuse_moved_knots(layer: KANLinear, state: dict[str, Tensor], prefix: str, *rest: Any) -> None:
     grid = state.get(f"{prefix}grid")
     if grid is None or grid.is_meta or grid.shape != layer.grid.shape:
         return
-    # The tolerance admits checkpoints saved in half precision.
-    if not torch.allclose(grid, uniform_knots().to(grid), atol=max(1e-5, 2 * torch.finfo(grid.dtype).eps)):
+    # The tolerance admits checkpoints that were once rounded to bfloat16.
+    if not torch.allclose(grid, _uniform_knots().to(grid), atol=0, rtol=2**-8):
         raise ValueError(f"{prefix}grid is not the uniform knots from -2.2 to 2.2, which this U-KAN's splines need")
 
 
@@ -89,7 +87,7 @@ class Depthwise(nn.Module):
         self.bn = nn.BatchNorm2d(width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return to_tokens(conv_norm_relu(to_maps(tokens), self.dwconv, self.bn))
+        return to_tokens(self.bn(self.dwconv(to_maps(tokens))).relu())
 
 
 class KANBlock(nn.Module):
@@ -104,7 +102,35 @@ class KANBlock(nn.Module):
             self.layer.add_module(f"dwconv_{index}", Depthwise(width))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return tokens + self.layer(self.norm2(tokens))
+        if not _fuses(tokens, self.layer):
+            return tokens + self.layer(self.norm2(tokens))
+        x = to_maps(self.norm2(tokens))
+        layers: list[Any] = list(self.layer)
+        for linear, depthwise in zip(layers[::2], layers[1::2], strict=True):
+            x = kan_round(x, *linear.tensors(), *_folded(depthwise.dwconv, depthwise.bn))
+        return tokens + to_tokens(x)
+
+
+def _fuses(x: Tensor, layers: nn.Module) -> bool:
+    """Whether a kernel may stand in for `layers`. Their hooks would not fire, and an export could not hold it."""
+    if torch.is_grad_enabled() or x.dtype != torch.float32 or not has_kernel(x) or autocast_dtype(x) is not None:
+        return False
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return False
+    return not any(layer.training or layer._forward_hooks or layer._forward_pre_hooks for layer in layers.modules())
+
+
+def _conv_relu(x: Tensor, weight: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    # Winograd pads the channels to whole vectors: with few, a direct convolution is faster and rounds less.
+    if x.shape[1] < 16:
+        return F.conv2d(x, weight * scale.view(-1, 1, 1, 1), shift, padding=1).relu_()
+    return conv_relu(x, weight, scale, shift)
+
+
+def _folded(conv: Any, norm: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The weight, and the scale and shift that its bias and a BatchNorm in eval mode amount to."""
+    scale = (norm.running_var + norm.eps).rsqrt_().mul_(norm.weight)
+    return conv.weight, scale, torch.addcmul(norm.bias, conv.bias - norm.running_mean, scale)
 
 
 # Tokens are (N, H, W, C): the same memory as channels-last maps, so neither direction copies.

@@ -1,0 +1,130 @@
+"""Multiply-accumulates (MACs) in convolutions and matrix products. One MAC is two FLOPs; fvcore calls it one."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from fapr_fast.bases.snapshot import frozen_copy, tensors_in
+from fapr_fast.cost.fused import flop_formulas, is_opaque
+from fapr_fast.extras import require
+from fapr_fast.ops.backends import reference
+
+_NORMS_AND_RESAMPLING = ("norm", "upsample", "pool", "grid_sampler")
+
+
+class Executed(NamedTuple):
+    macs: int
+    uncounted: tuple[str, ...]  # ops that ran and are neither convolutions nor matrix products
+    opaque: tuple[str, ...]  # ops whose arithmetic is unknown: with any, `macs` is only a lower bound
+
+
+class Macs(NamedTuple):
+    nominal: int  # by fvcore, on the plain path
+    cross_check: int  # by torch.utils.flop_counter, on the plain path
+    executed: int  # on the default path, fused ops included
+    uncounted: tuple[str, ...]
+    opaque: tuple[str, ...]
+
+    def plus(self, other: "Macs") -> "Macs":
+        uncounted, opaque = {*self.uncounted, *other.uncounted}, {*self.opaque, *other.opaque}
+        nominal, cross_check, executed = (a + b for a, b in zip(self[:3], other[:3], strict=True))
+        return Macs(nominal, cross_check, executed, tuple(sorted(uncounted)), tuple(sorted(opaque)))
+
+    def in_mode(self, mode: str) -> "Macs":
+        return self._replace(executed=self.nominal) if mode == "plain" else self
+
+
+def count_macs(module: nn.Module, *inputs: Any) -> Macs:
+    """Count one call `module(*inputs)`, on a copy in eval mode."""
+    fvcore = require("fvcore.nn")
+    executed = count_executed(module, *inputs)
+    analysis = fvcore.FlopCountAnalysis(_Traceable(module, inputs), _tensors(inputs))
+    analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
+    analysis.set_op_handle(**_PRODUCT_HANDLES)
+    with reference(), _unfused():
+        counts, cross_check = analysis.by_operator(), count_executed(module, *inputs).macs
+    # fvcore also charges for norms and resampling.
+    nominal = sum(int(macs) for op, macs in counts.items() if not any(word in op for word in _NORMS_AND_RESAMPLING))
+    return Macs(nominal, cross_check, *executed)
+
+
+def count_executed(module: nn.Module, *inputs: Any) -> Executed:
+    """The part of `count_macs` that needs no fvcore."""
+    module = frozen_copy(module)
+    with _unfused(), FlopCounterMode(display=False, custom_mapping=flop_formulas()) as counter, _Recorder() as recorder:
+        module(*inputs)
+    others = {op for op in recorder.seen if op not in counter.flop_registry}
+    opaque = set(filter(is_opaque, others))
+    names = (tuple(sorted(str(op).removeprefix("aten.") for op in ops)) for ops in (others - opaque, opaque))
+    return Executed(counter.get_total_flops() // 2, *names)
+
+
+@contextmanager
+def _unfused() -> Iterator[None]:
+    # Compiled code and PyTorch's fused attention would hide their products from the counters.
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[Any] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view:
+            self.seen.add(func.overloadpacket)
+        return func(*args, **(kwargs or {}))
+
+
+class _Traceable(nn.Module):
+    """The tracer takes and returns only tensors, and drops whatever no result depends on."""
+
+    def __init__(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        super().__init__()
+        self.module, self.inputs = frozen_copy(module), inputs
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return _tensors(self.module(*self.inputs))
+
+
+def _tensors(value: Any) -> tuple[Tensor, ...]:
+    return tuple(tensors_in(value).values())
+
+
+def _shape(value: Any) -> list[int]:
+    return value.type().sizes()
+
+
+def _attention(inputs: list[Any], outputs: list[Any]) -> int:
+    query, key, result = _shape(inputs[0]), _shape(inputs[1]), _shape(outputs[0])
+    return math.prod(result[:-1]) * key[-2] * (query[-1] + result[-1])
+
+
+def _product(left: int) -> Any:
+    return lambda inputs, outputs: math.prod(_shape(outputs[0])) * _shape(inputs[left])[-1]
+
+
+def _padded_convolution(inputs: list[Any], outputs: list[Any]) -> int:
+    return math.prod(_shape(outputs[0])) * math.prod(_shape(inputs[1])[1:])
+
+
+# The products that fvcore misses, or miscounts when they broadcast.
+_PRODUCT_HANDLES = {
+    "aten::matmul": _product(0),
+    "aten::baddbmm": _product(1),
+    "aten::scaled_dot_product_attention": _attention,
+    "aten::_convolution_mode": _padded_convolution,
+}

@@ -1,0 +1,106 @@
+"""The multiply-accumulates that fused ops really execute. Both counters would take them for zero."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fapr_fast.ops.upsample_conv import output_size
+
+# Ours that hold no convolution or matrix product.
+ELEMENT_WISE = {
+    "checked",
+    "context",
+    "corrupt",
+    "descriptors",
+    "gated_update",
+    "group_norm_gelu",
+    "in_unit_range",
+    "largest_component",
+    "moments",
+    "plan",
+}
+# PyTorch's that hold some, and have no formula.
+_HIDDEN_PRODUCTS = ("conv", "linear", "rnn", "lstm", "gru", "attention", "transformer", "_mm", "addmv", "addbmm")
+
+
+def winograd(inputs: int, outputs: int, size: Sequence[int]) -> int:
+    """F(4x4, 3x3): 36 products for each pair of channels and each 4x4 tile, whole or not."""
+    return 36 * inputs * outputs * math.prod((side + 3) // 4 for side in size)
+
+
+def _conv3x3(on_cpu: bool, inputs: int, outputs: int, size: Sequence[int]) -> int:
+    return winograd(inputs, outputs, size) if on_cpu else 9 * inputs * outputs * math.prod(size)
+
+
+def _upsampling_conv(on_cpu: bool, below: Sequence[int], weight: Tensor, size: Sequence[int]) -> int:
+    """`below` is the (C, H, W) that is upsampled; the weight's other input channels are the skip's."""
+    outputs, inputs = weight.shape[:2]
+    if on_cpu:
+        return winograd(inputs, outputs, size)
+    return 9 * outputs * math.prod(below) + _conv3x3(on_cpu, inputs - below[0], outputs, size)
+
+
+def _upsample_conv(x: Tensor, skip: Tensor | None, weight: Tensor) -> int:
+    return len(x) * _upsampling_conv(x.is_cpu, x.shape[1:], weight, output_size(x, skip))
+
+
+def _decode(features: list[Tensor], parameters: list[Tensor], height: int, width: int, *rest: Any) -> int:
+    on_cpu, below, macs = features[0].is_cpu, tuple(features[-1].shape[1:]), 0
+    for level, size in enumerate([*(skip.shape[2:] for skip in features[-2::-1]), (height, width)]):
+        weight = parameters[6 * level]
+        macs += _upsampling_conv(on_cpu, below, weight, size) + _conv3x3(on_cpu, len(weight), len(weight), size)
+        below = (len(weight), *size)
+    decoders = len(parameters) // (6 * len(features) + 2)
+    return len(features[0]) * decoders * (macs + math.prod(below))
+
+
+def _stage(mask: Tensor, area: Tensor, decoded: Tensor, sample_gate: Tensor, heads: list[Tensor], *rest: Any) -> int:
+    return mask.numel() * sum(weight.numel() for weight in heads[::2])
+
+
+def _conv_relu(x: Tensor, weight: Tensor, *rest: Any) -> int:
+    return len(x) * winograd(weight.shape[1], len(weight), x.shape[2:])
+
+
+def _kan_round(x: Tensor, *weights: Tensor) -> int:
+    """SiLU and the four splines that are not zero on each edge, then the depthwise convolution."""
+    return x.numel() * (5 * x.shape[1] + 9)
+
+
+def _as_flops(macs: Callable[..., int]) -> Callable[..., int]:
+    def flops(*args: Any, out_val: Any) -> int:
+        return 2 * macs(*args)
+
+    flops._get_raw = True  # type: ignore[attr-defined]  # asks the counter for tensors in place of shapes
+    return flops
+
+
+def _packed(x: Sequence[int], weight: Sequence[int], *rest: Any, out_shape: Sequence[int], **options: Any) -> int:
+    return 2 * math.prod(out_shape) * math.prod(weight[1:])
+
+
+MACS_OF: dict[str, Callable[..., int]] = {
+    "conv_relu": _conv_relu,
+    "decode": _decode,
+    "kan_round": _kan_round,
+    "stage": _stage,
+    "upsample_conv": _upsample_conv,
+}
+
+
+def flop_formulas() -> dict[Any, Callable[..., int]]:
+    """Additions to `torch.utils.flop_counter`: our ops, and oneDNN's packed ones."""
+    # An op is registered when its module is first imported.
+    ours = {getattr(torch.ops.fapr, op): _as_flops(macs) for op, macs in MACS_OF.items() if hasattr(torch.ops.fapr, op)}
+    return ours | dict.fromkeys((torch.ops.aten.mkldnn_convolution, torch.ops.aten.mkldnn_linear), _packed)
+
+
+def is_opaque(op: Any) -> bool:
+    """Whether an op without a formula may hold a convolution or a matrix product."""
+    namespace, _, name = str(op).partition(".")
+    if namespace == "aten":
+        return name in ("mv", "dot") or ("linear2d" not in name and any(part in name for part in _HIDDEN_PRODUCTS))
+    return namespace not in ("prim", "prims", "profiler") and not (namespace == "fapr" and name in ELEMENT_WISE)

@@ -109,6 +109,7 @@ def _facts(findings: list[Finding], twin_sets: list[list[Case]]) -> list[str]:
     sizes = sorted({finding.size for finding in findings if finding.size}, key=lambda size: size[0] * size[1])
     extremes = dict.fromkeys(f"{width}x{height}" for height, width in sizes[:1] + sizes[-1:])
     empty = [finding.case.name for finding in findings if finding.lesion_share == 0]
+    twins = [listing((case.name for case in members), limit=3) for members in twin_sets]
     predicted = sum(case.prediction is not None for case in cases)
     return [
         f"Cases: {len(cases)}, in {len({case.group for case in cases})} groups",
@@ -118,7 +119,7 @@ def _facts(findings: list[Finding], twin_sets: list[list[Case]]) -> list[str]:
         f"Image encodings: {tally(finding.encoding for finding in findings)}",
         f"Mask encodings: {tally(encoding for finding in findings for encoding in finding.mask_encodings)}",
         f"Empty masks: {len(empty)}" + (f" ({listing(empty)})" if empty else ""),
-        f"Near-duplicates: {sum(map(len, twin_sets))} cases in {len(twin_sets)} sets",
+        f"Sets of near-duplicates: {len(twins)}" + (f" ({listing(twins, '; ')})" if twins else ""),
     ]
 
 

@@ -166,13 +166,8 @@ def _shared_size(model: Method) -> tuple[int, int] | None:
     return None if model.base.needs_prediction else model.base.size
 
 
-def _weights_of(model: Method) -> Tensor:
-    """A tensor with the model's device and dtype."""
-    return next(model.parameters(), torch.empty(0))
-
-
 def _batches(scans: Iterable[_Scan], model: Method, batch_size: int | None) -> Iterator[list[_Scan]]:
-    batch_pixels = CPU_BATCH_PIXELS if _weights_of(model).is_cpu else GPU_BATCH_PIXELS
+    batch_pixels = CPU_BATCH_PIXELS if model.like.is_cpu else GPU_BATCH_PIXELS
     shared_size = _shared_size(model)
     waiting: dict[tuple[int, ...], list[_Scan]] = defaultdict(list)
     waiting_pixels = 0
@@ -190,11 +185,11 @@ def _batches(scans: Iterable[_Scan], model: Method, batch_size: int | None) -> I
 
 def _segment(model: Method, batches: Iterable[list[_Scan]], summary: Summary) -> Iterator[tuple[_Scan, np.ndarray]]:
     call = model if summary.stage == "repaired" else model.unrepaired
-    weights, size = _weights_of(model), _shared_size(model)
+    device, size = model.like.device, _shared_size(model)
     for batch in batches:
-        images = torch.cat([resize(scan.image[None].to(weights.device), size) for scan in batch]).to(weights.dtype)
+        images = torch.cat([resize(scan.image[None].to(device), size) for scan in batch])
         predictions = [scan.prediction for scan in batch if scan.prediction is not None]
-        result = call(images, torch.stack(predictions).to(weights) if predictions else None)
+        result = call(images, torch.stack(predictions).to(device) if predictions else None)
         for scan, working in zip(batch, result.probability.split(1), strict=True):
             probability = resize(working, scan.image.shape[1:]).to("cpu", torch.float32)
             if scan.truth is not None:

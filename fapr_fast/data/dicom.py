@@ -47,7 +47,7 @@ def pixels(path: Path, frame: int | None) -> tuple[np.ndarray, float]:
         values = codec.pixel_array(source, index=frame or 0)
         if tags.PhotometricInterpretation == "PALETTE COLOR":
             colours = codec.apply_color_lut(values, tags)[..., :3]
-            return colours, np.iinfo(colours.dtype).max
+            return colours, 255 if colours.max() <= 255 else 65535  # some pad 8-bit entries to 16
         white = 2**tags.BitsStored - 1
         if values.ndim == 2 and tags.BitsStored > 8 and tags.get("WindowWidth"):
             values, white = _windowed(codec.apply_modality_lut(values, tags), tags), 1

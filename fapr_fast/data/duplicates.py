@@ -28,32 +28,37 @@ def thumbnail(image: torch.Tensor) -> np.ndarray:
 
 def copies(thumbnails: Sequence[np.ndarray]) -> np.ndarray:
     """A number for each scan, shared by its copies."""
-    return _clusters(thumbnails, COPY, COPY_TOLERANCE)
+    greys = np.array(thumbnails, np.float32).reshape(-1, _SIDE**2)
+    return _clusters(_texture(greys), COPY, greys)
 
 
 def near_duplicates(thumbnails: Sequence[np.ndarray]) -> np.ndarray:
     """A number for each scan, shared by its copies and look-alikes."""
+    greys = np.array(thumbnails, np.float32).reshape(-1, _SIDE**2)
+    if len(greys) < _FEW_SCANS:
+        return _clusters(_texture(greys), NEAR)
+    # What is the same in nearly every scan is the scanner's screen, unless it is the whole picture.
+    screen = np.ptp(np.quantile(greys, (0.05, 0.95), axis=0), axis=0) < 0.01
+    textures = _texture(greys, screen if screen.mean() < 0.9 else False)
     for threshold in np.linspace(NEAR, COPY, 4):
-        labels = _clusters(thumbnails, threshold)
-        # If nearly all scans fall in two clusters, they share a scanner's screen and not a view: ask for more.
-        if len(labels) < _FEW_SCANS or np.sort(np.bincount(labels))[-2:].sum() <= 0.9 * len(labels):
+        labels = _clusters(textures, threshold)
+        # Two clusters that hold nearly everything share a style and not a view, and leave nothing to split.
+        if np.sort(np.bincount(labels))[-2:].sum() <= 0.9 * len(labels):
             return labels
     return copies(thumbnails)
 
 
-def _texture(greys: np.ndarray) -> np.ndarray:
+def _texture(greys: np.ndarray, ignored: np.ndarray | bool = False) -> np.ndarray:
     """Unit vectors of where each thumbnail is lighter or darker than its surroundings."""
+    surroundings = ndimage.gaussian_filter(greys.reshape(-1, _SIDE, _SIDE), (0, _BLUR, _BLUR)).reshape(greys.shape)
     # Saturating lets faint texture count as much as a lesion's edge or burnt-in text.
-    detail = np.tanh(_GAIN * (greys - ndimage.gaussian_filter(greys, (0, _BLUR, _BLUR)))).reshape(len(greys), -1)
+    detail = np.where(ignored, 0, np.tanh(_GAIN * (greys - surroundings)))
     return detail / np.linalg.norm(detail, axis=1, keepdims=True).clip(min=1)
 
 
-def _clusters(thumbnails: Sequence[np.ndarray], threshold: float, tolerance: float | None = None) -> np.ndarray:
+def _clusters(textures: np.ndarray, threshold: float, greys: np.ndarray | None = None) -> np.ndarray:
     """Connected components of "at least this similar", compared within the leaves of random projection trees."""
-    if (count := len(thumbnails)) == 0:
-        return np.zeros(0, int)
-    greys = np.array(thumbnails, np.float32)
-    textures = _texture(greys)
+    count = len(textures)
     random = np.random.default_rng(0)
     links = []
     for _ in range(1 if count <= _LEAF else _TREES):
@@ -62,9 +67,8 @@ def _clusters(thumbnails: Sequence[np.ndarray], threshold: float, tolerance: flo
             alike = leaf @ leaf.T >= threshold
             matched = np.flatnonzero(alike.sum(1) > 1)
             rows, alike = rows[matched], alike[np.ix_(matched, matched)]
-            if tolerance is not None:
-                pixels = greys[rows].reshape(len(rows), _SIDE**2)
-                alike &= cdist(pixels, pixels, "chebyshev") <= tolerance
+            if greys is not None:
+                alike &= cdist(greys[rows], greys[rows], "chebyshev") <= COPY_TOLERANCE
             labels = connected_components(sparse.csr_array(alike), directed=False)[1]
             # One link a scan, to the first of its component, however many pairs match.
             links.append((rows, rows[np.unique(labels, return_index=True)[1][labels]]))

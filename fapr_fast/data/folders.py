@@ -72,6 +72,8 @@ def folder_words(name: str) -> list[str]:
 def _role_and_place(folder: Path) -> tuple[str, _Place]:
     role, place = "image", []
     for part in folder.parts:
+        if role == "mask" and part == "0" == folder.name:  # U-KAN and UNet++ keep the one class in masks/0
+            continue
         words = folder_words(part)
         roles = {_ROLE_OF_WORD[word] for word in words if word in _ROLE_OF_WORD}
         # "Dataset_BUSI_with_GT" and "images_and_masks" hold both kinds; "mask_images" holds masks.

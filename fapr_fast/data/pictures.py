@@ -20,9 +20,10 @@ _FULL_SCALES = (255, 1023, 4095, 65535)
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    with decoding(path):
+    # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is turned sideways.
+    with decoding(path), path.open("rb") as file:
         try:
-            picture = Image.open(path, formats=_FORMATS)
+            picture = Image.open(file, formats=_FORMATS)
         except Image.DecompressionBombError:
             raise ValueError(f"it is over the limit of {MAX_PIXELS // 10**6} megapixels a frame") from None
         except Image.UnidentifiedImageError:

@@ -1,5 +1,6 @@
 """Drawing splits, and refusing ones that leak."""
 
+import logging
 import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -16,6 +17,8 @@ from fapr_fast.data.masks import load_truth
 from fapr_fast.data.parallel import map_ahead
 
 SHARES: dict[Split, float] = {"train": 0.7, "val": 0.1, "test": 0.2}
+
+log = logging.getLogger(__name__)
 
 
 def _thumbnails(cases: Sequence[Case], with_masks: bool) -> list[np.ndarray]:
@@ -85,9 +88,12 @@ def sharing(cases: Iterable[Case], keys: Iterable[Hashable]) -> dict[Hashable, l
 def _across_splits(cases: Sequence[Case], keys: Iterable[Hashable]) -> dict[Hashable, str]:
     crossing = {}
     for key, members in sharing(cases, keys).items():
-        first_in = {case.split: case for case in reversed(members) if case.split}
+        first_in: dict[Split | None, Case] = {}
+        for case in members:
+            first_in.setdefault(case.split, case)
+        first_in.pop(None, None)
         if len(first_in) > 1:
-            crossing[key] = " and ".join(f"{case.name} ({split})" for split, case in reversed(first_in.items()))
+            crossing[key] = " and ".join(f"{case.name} ({split})" for split, case in first_in.items())
     return crossing
 
 
@@ -109,5 +115,14 @@ def require_trainable(cases: Iterable[Case]) -> None:
     cases = list(cases)
     if not cases:
         raise ValueError("there are no cases")
-    if leaks := group_leaks(cases) or copy_leaks(cases, _thumbnails(cases, with_masks=True)):
+    _refuse(group_leaks(cases))
+    thumbnails = _thumbnails(cases, with_masks=True)
+    _refuse(copy_leaks(cases, thumbnails))
+    # A resemblance can be chance, so it does not overrule the splits that were given.
+    if alike := twin_leaks(cases, duplicates.near_duplicates(thumbnails)):
+        log.warning("Scans in different splits look alike, which flatters the scores: %s", listing(alike, "; "))
+
+
+def _refuse(leaks: list[str]) -> None:
+    if leaks:
         raise ValueError(f"the splits leak: {listing(leaks, '; ')}. Put each in one split")

@@ -1,5 +1,7 @@
 """`corrupt` beside its peers. They are handed the parameters that it drew, and must give the same mask."""
 
+from functools import partial
+
 import cv2
 import kornia
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 import torch
 from scipy import ndimage
 
-from fapr_fast.data.phantoms import phantom
+from benchmarks.mask_workloads import lesion_truth
 from fapr_fast.ops.corrupt import MAX_RADIUS, MAX_STRENGTH, corrupt, definition, draw_plan
 
 # Batch, height, width, and the radius by which every mask is dilated (None: the default mix of modes).
@@ -75,7 +77,7 @@ PEERS = {
 
 def cases():
     for count, height, width, radius in WORKLOADS:
-        names = ["fapr_fast", "OpenCV", "SciPy"]
+        names = ["fapr_fast", "OpenCV"] + ["SciPy"] * (height == 256)
         # kornia's cost grows with the disc's area, and each compilation takes tens of seconds.
         names += ["kornia"] * (radius == 3) + ["torch.compile"] * ((count, radius) == (16, 3))
         workload = f"{count}x{height}x{width} " + (f"radius {radius}" if radius else "mixed modes")
@@ -84,19 +86,16 @@ def cases():
 
 
 @pytest.mark.parametrize(("workload", "implementation", "count", "size", "radius"), list(cases()))
-@pytest.mark.benchmark(max_time=0.3, min_rounds=3)
-def test_corrupt(benchmark, workload, implementation, count, size, radius):
-    benchmark.group = f"corrupt | {workload}"
-    benchmark.extra_info["implementation"] = implementation
-    lesions = torch.stack([phantom(seed, 128)[1] for seed in range(count)]).float()
-    truth = torch.nn.functional.interpolate(lesions, size, mode="bilinear").round()
+def test_corrupt(measure, workload, implementation, count, size, radius):
+    truth = lesion_truth(count, size)
     # At full strength no blob has room, so every mask is dilated, by max_radius.
     options = {"mode": "over", "strength": MAX_STRENGTH, "max_radius": radius} if radius else {}
     plan, expected = draw_plan(truth, **options), corrupt(truth, **options)
     assert radius is None or (plan.radius == radius).all()
     if implementation == "fapr_fast":
-        benchmark(corrupt, truth, **options)
-        return
-    arguments = (truth, plan, radius or MAX_RADIUS)
-    assert ((PEERS[implementation](*arguments) >= 0.5) != (expected >= 0.5)).float().mean() < 0.005
-    benchmark(PEERS[implementation], *arguments)
+        run = partial(corrupt, truth, **options)
+    else:
+        run = partial(PEERS[implementation], truth, plan, radius or MAX_RADIUS)
+    result = measure(f"corrupt | {workload}", implementation, lambda: run)
+    # The peers' blur rounds a few corners, which ours leaves on their side of one half.
+    assert ((result >= 0.5) != (expected >= 0.5)).float().mean() < 0.005

@@ -1,18 +1,19 @@
 """`descriptors` beside its peers, on a repaired lesion and on speckle with thousands of components."""
 
+from functools import partial
+
 import cv2
 import numpy as np
 import pytest
 import torch
 from scipy import ndimage
 
-from fapr_fast.data.phantoms import phantom
+from benchmarks.mask_workloads import lesion_truth
 from fapr_fast.ops import corrupt
 from fapr_fast.ops.descriptors import definition, descriptors
 
 WORKLOADS = [
     (1, 128, 128, "lesions"),
-    (1, 256, 256, "lesions"),
     (16, 256, 256, "lesions"),
     (16, 256, 256, "speckle"),
     (4, 471, 562, "lesions"),
@@ -75,17 +76,13 @@ def cases():
 
 
 @pytest.mark.parametrize(("workload", "implementation", "count", "size", "content"), list(cases()))
-@pytest.mark.benchmark(max_time=0.3, min_rounds=3)
-def test_descriptors(benchmark, workload, implementation, count, size, content):
-    benchmark.group = f"descriptors | {workload}"
-    benchmark.extra_info["implementation"] = implementation
+def test_descriptors(measure, workload, implementation, count, size, content):
     if content == "speckle":
         noise = torch.randn(2, count, size[0] + 2, size[1] + 2, generator=torch.Generator().manual_seed(0))
         before, after = (9 * torch.nn.functional.avg_pool2d(noise, 3, 1) - 2).sigmoid()[:, :, None]
     else:
-        lesions = torch.stack([phantom(seed, 128)[1] for seed in range(count)]).float()
-        truth = torch.nn.functional.interpolate(lesions, size, mode="bilinear")
+        truth = lesion_truth(count, size)
         before, after = corrupt(truth, mode="over"), corrupt(truth, mode="jitter")
-    run = IMPLEMENTATIONS[implementation]
-    np.testing.assert_allclose(run(before, after), descriptors(before, after), rtol=1e-3, atol=1e-5)
-    benchmark(run, before, after)
+    run = partial(IMPLEMENTATIONS[implementation], before, after)
+    result = measure(f"descriptors | {workload}", implementation, lambda: run)
+    np.testing.assert_allclose(result, descriptors(before, after), rtol=1e-3, atol=1e-5)

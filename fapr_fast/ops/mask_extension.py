@@ -14,6 +14,7 @@ from fapr_fast.ops.backends import Choice, in_reference_mode, warn_once
 from fapr_fast.ops.registry import define
 
 MAX_PIXELS = 2**26
+NOT_BUILT = "not built (to build it, put nvcc on PATH and reinstall)"
 _AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
@@ -34,7 +35,7 @@ def choose(device_type: str) -> Choice:
     if device_type != "cuda":
         return Choice("cpu", f"there is no extension for {device_type} devices")
     if not has_cuda_module():
-        return Choice("cpu", "the CUDA extension was not built: put nvcc on PATH and reinstall")
+        return Choice("cpu", f"the CUDA extension is {NOT_BUILT}")
     if problem := _module("cuda").problem():
         return Choice("cpu", f"the CUDA extension cannot run: {problem}")
     return Choice("cuda", "the CUDA extension")

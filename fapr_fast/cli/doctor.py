@@ -1,0 +1,17 @@
+"""`fapr doctor`."""
+
+import argparse
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = "say which back end each op uses and why, and try each once"
+    subparsers.add_parser("doctor", help=summary, description=summary).set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from fapr_fast.doctor import describe_machine, examine
+
+    print(*describe_machine(), "", sep="\n", flush=True)
+    findings = examine()
+    print(*findings, sep="\n")
+    return 1 if any(finding.problem for finding in findings) else 0

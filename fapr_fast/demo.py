@@ -1,0 +1,117 @@
+"""The whole library on generated scans: train a base, repair it, draw the stages and time them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+from torch.utils.benchmark import Timer
+
+from fapr_fast import bases, data, metrics
+from fapr_fast.files import staged_folder
+from fapr_fast.ops.backends import reference
+from fapr_fast.repair.fapr import FAPR
+from fapr_fast.training import fit, train_base
+
+PICTURE = "stages.png"
+STAGES = ("M0: base", "M1: miss recovery", "M2: completion", "M3: suppression")
+
+
+@dataclass(frozen=True)
+class Scale:
+    cases: int = 400
+    size: int = 128
+    base_widths: tuple[int, int, int] = (64, 64, 64)
+    base_epochs: int = 4
+    repair_epochs: int = 6
+    timing_seconds: float = 1.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    cases: int
+    stage_dice: tuple[float, ...]
+    dice: float  # of the final masks, after rollback
+    plain_seconds: float
+    fused_seconds: float
+    timed_on: str
+
+    def __str__(self) -> str:
+        rows = [*zip(STAGES, self.stage_dice, strict=True), ("after rollback", self.dice)]
+        return "\n".join(
+            [
+                f"\nDice on {self.cases} held-out synthetic phantoms, which says nothing about real scans:",
+                *(f"  {name:20}{100 * dice:5.1f}" for name, dice in rows),
+                f"Speed-up of the repair over plain eager PyTorch: {self.plain_seconds / self.fused_seconds:.1f}x "
+                f"({1000 * self.plain_seconds:.2f} -> {1000 * self.fused_seconds:.2f} ms, {self.timed_on})",
+                f"Picture: {self.folder / PICTURE}",
+                f"Try next: fapr predict {self.folder / 'run'} {self.folder / 'phantoms/cases.csv'} --out repaired",
+            ]
+        )
+
+
+def demo(out: str | Path | None = None, scale: Scale | None = None) -> Outcome:
+    """Fill the new folder `out` with phantoms, a base, a run and a picture. By default it is the next of demo/N."""
+    scale = scale or Scale()
+    numbered = (Path("demo", str(number)) for number in itertools.count(1))
+    folder = next(path for path in numbered if not path.exists()) if out is None else Path(out)
+    with staged_folder(folder) as scratch:
+        print(f"Generating {scale.cases} synthetic ultrasound phantoms")
+        cases = data.read_cases(data.phantoms.write_phantoms(scratch / "phantoms", scale.cases, scale.size))
+        model = _train(cases, scratch, scale)
+        held_out = [case for case in cases if case.split == "test"]
+        images, truth = (torch.stack([load(case) for case in held_out]) for load in (data.load_image, data.load_truth))
+        with torch.no_grad():
+            result = model(images)
+            plain, fused, timed_on = _time(model, images[:1], scale.timing_seconds)
+        dice = torch.stack([metrics.dice(state >= 0.5, truth) for state in result.states], 1)
+        _draw(images, truth, torch.cat(result.states, 1), dice).savefig(scratch / PICTURE, dpi=110)
+    final = metrics.dice(result.mask, truth).mean().item()
+    return Outcome(folder, len(held_out), tuple(dice.mean(0).tolist()), final, plain, fused, timed_on)
+
+
+def _train(cases: Sequence[data.Case], folder: Path, scale: Scale) -> FAPR:
+    options = {"widths": scale.base_widths}
+    rates = {"learning_rate": 3e-3, "rate_factor": 1.0}
+    train_base(cases, "ukan", folder / "base", size=scale.size, options=options, epochs=scale.base_epochs, **rates)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = FAPR(bases.open_base(folder / "base"), preset="compact")
+    fit(model, cases, folder / "run", epochs=scale.repair_epochs)
+    return model
+
+
+def _time(model: FAPR, image: Tensor, seconds: float) -> tuple[float, float, str]:
+    """Median seconds of the repair's stages, on the plain definitions and on the kernels."""
+    threads, gpu = torch.get_num_threads(), torch.cuda.is_available()
+    device = torch.device("cuda" if gpu else "cpu")
+    base = model.to(device).base(image.to(device))
+    names = {"repair": model.repair, "inputs": (base.probability, base.features)}
+    timer = Timer("repair(*inputs)", globals=names, num_threads=threads)
+    with reference():
+        plain = timer.blocked_autorange(min_run_time=seconds).median
+    hardware = torch.cuda.get_device_name() if gpu else f"CPU, {threads} thread(s)"
+    setting = f"one {image.shape[2]}x{image.shape[3]} phantom, {hardware}"
+    return plain, timer.blocked_autorange(min_run_time=seconds).median, setting
+
+
+def _draw(images: Tensor, truth: Tensor, states: Tensor, dice: Tensor) -> Figure:
+    """Four cases by their change in Dice, the worst among them, so that the picture does not flatter."""
+    order = (dice[:, -1] - dice[:, 0]).argsort(descending=True)
+    shown = {"best": 0, "top tenth": len(order) // 10, "median": len(order) // 2, "worst": -1}
+    figure = Figure(figsize=(11, 9.6), layout="constrained")
+    figure.suptitle("Synthetic phantoms: the probability after each stage, with the true outline in green")
+    for row, (rank, place) in zip(figure.subplots(len(shown), 1 + len(STAGES)), shown.items(), strict=True):
+        case = order[place]
+        titles = [f"{name}\nDice {100 * score:.0f}" for name, score in zip(STAGES, dice[case], strict=True)]
+        panels = zip(row, [images[case, 0], *states[case]], [f"scan\n{rank} change", *titles], strict=True)
+        for axes, values, title in panels:
+            axes.imshow(values, cmap="gray" if axes is row[0] else "magma", vmin=0, vmax=1)
+            axes.contour(truth[case, 0], levels=[0.5], colors="lime", linewidths=1)
+            axes.set_title(title, fontsize=10)
+            axes.set_axis_off()
+    return figure

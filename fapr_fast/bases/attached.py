@@ -12,7 +12,7 @@ from fapr_fast.bases.base import Base, BaseOutput, SizeOption, level_size, size_
 from fapr_fast.bases.fused_pass import FusedPass
 from fapr_fast.bases.head import KINDS
 from fapr_fast.bases.layout import resample
-from fapr_fast.bases.preprocessing import Preprocess, preprocess_name, resolve_preprocess, with_channels
+from fapr_fast.bases.preprocessing import Preprocess, preprocess_name, preprocessed, resolve_preprocess, with_channels
 from fapr_fast.bases.snapshot import frozen_copy, tensors_in
 from fapr_fast.bases.taps import install_hooks, run_tapped
 from fapr_fast.bases.wiring import Wiring, first_weight, probe
@@ -78,9 +78,7 @@ class AttachedBase(Base):
     def _inputs(self, images: Tensor) -> Tensor:
         converted = with_channels(images, self.wiring.image_channels)
         # The preprocessing or the model may work in place, and the images are the caller's.
-        inputs = self.preprocess(converted.clone() if converted is images else converted)
-        if inputs.shape[2:] != images.shape[2:]:
-            raise ValueError("preprocess must keep the images' size: set the working size with size=")
+        inputs = preprocessed(converted.clone() if converted is images else converted, self.preprocess)
         bottom, right = (-side % self.wiring.multiple for side in images.shape[2:])
         inputs = F.pad(inputs, (0, right, 0, bottom), "replicate") if bottom or right else inputs
         return inputs.to(first_weight(self.network).dtype)

@@ -54,22 +54,20 @@ def _build(plain: Forward, shape: Sequence[int]) -> Forward | None:
     recording = Recording(plain, noise[:1].clone())
     expected = [torch.cat(pair) for pair in zip(recording.results, plain(noise[1:].clone()), strict=True)]
     program = Program(fuse(recording.calls))
-    # A network may bake the batch size into a reshape, or take a view that channels-last does not allow.
-    for batching in (_together, _one_by_one) if not recording.reads_values else ():
-        for memory_format in (torch.channels_last, torch.contiguous_format):
-            replay = partial(batching, program, memory_format)
-            if _agrees(replay, noise.clone(), expected):
-                return replay
-    warn_once("the base runs its slower plain layers, because a fused replay of them gave other results")
+    # A network may bake the batch size into a reshape.
+    for replay in partial(_together, program), partial(_one_by_one, program):
+        if not recording.reads_values and _agrees(replay, noise.clone(), expected):
+            return replay
+    warn_once("the base runs its slower plain layers, because a fused replay of them could give other results")
     return None
 
 
-def _together(program: Program, memory_format: torch.memory_format, inputs: Tensor) -> Sequence[Tensor]:
-    return program(inputs.contiguous(memory_format=memory_format))
+def _together(program: Program, inputs: Tensor) -> Sequence[Tensor]:
+    return program(inputs.contiguous(memory_format=torch.channels_last))
 
 
-def _one_by_one(program: Program, memory_format: torch.memory_format, inputs: Tensor) -> Sequence[Tensor]:
-    results = [_together(program, memory_format, image) for image in inputs.split(1)]
+def _one_by_one(program: Program, inputs: Tensor) -> Sequence[Tensor]:
+    results = [_together(program, image) for image in inputs.split(1)]
     return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
 

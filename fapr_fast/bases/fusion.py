@@ -31,11 +31,13 @@ def fuse(calls: Sequence[Call]) -> list[Call]:
             last.function, last.args, last.kwargs = fused.function, fused.args, None
             absorbed.update(chain[:-1])
     kept = [call for call in calls if call not in absorbed]
-    if not any(map(_writes_in_place, kept)):
-        # The taps' copies guarded against in-place layers, and none is left.
-        for call in kept[1:]:
-            if call.function is Tensor.clone and not call.kwargs:
-                call.function = Tensor.detach
+    # The taps' copies guard against in-place layers, of which none may be left.
+    needs_copies = any(map(_writes_in_place, kept))
+    for call in kept:
+        if call.function is Tensor.clone and not call.kwargs and not needs_copies:
+            call.function = Tensor.detach
+        elif call.function is Tensor.view:  # which channels-last does not always allow
+            call.function = Tensor.reshape
     return kept
 
 

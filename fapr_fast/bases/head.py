@@ -108,10 +108,11 @@ def _choose_output(trace: Trace, label: int | None) -> str:
     finest = max(value.shape[-1] for value in masks.values())
     masks = {item: value for item, value in masks.items() if value.shape[-1] == finest}
     # Deep supervision puts the main output first or last. Either way, it has been through the most layers.
-    deepest = max(masks, key=lambda item: masks[item].layers)
+    layers = {item: {v for v in ancestors([value]) if v.function in LAYERS} for item, value in masks.items()}
+    deepest = max(masks, key=lambda item: len(layers[item]))
     items, main = list(masks), masks[deepest]
     others = [value for item, value in masks.items() if item != deepest]
-    refines_others = ancestors([main]).issuperset(others)
+    refines_others = all(used <= layers[deepest] for used in layers.values())
     is_sharpest = all(_drawn_width(other) < _drawn_width(main) for other in others)
     if deepest == items[0] or (deepest == items[-1] and len(items) > 2) or refines_others or is_sharpest:
         return deepest

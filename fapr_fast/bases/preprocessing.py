@@ -64,5 +64,12 @@ def resolve_preprocess(preprocess: str | Preprocess | None) -> Preprocess:
     return PREPROCESSING[name]
 
 
+def preprocessed(images: Tensor, preprocess: Preprocess) -> Tensor:
+    inputs = preprocess(images)
+    if inputs.shape[2:] != images.shape[2:]:
+        raise ValueError("preprocess must keep the size of the images: set the working size with size=")
+    return inputs
+
+
 def preprocess_name(preprocess: Preprocess) -> str:
     return next((name for name, known in PREPROCESSING.items() if known is preprocess), "custom")

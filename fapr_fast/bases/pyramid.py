@@ -112,7 +112,7 @@ def _encoder_pyramid(trace: Trace, hidden: Sequence[Map], used: set[Value]) -> l
 
     bottleneck = max(
         (found for found in hidden if found.level == deepest),
-        key=lambda found: (is_unpadded(found), -found.nesting, found.channels, found.value.time),
+        key=lambda m: (is_unpadded(m), m.value.function != "cat()", -m.nesting, m.channels, m.value.time),
     )
     encoder = ancestors([bottleneck.value])
     skips = {source for value in used - encoder for source in value.sources}
@@ -157,7 +157,7 @@ def _maps_named(trace: Trace, name: str) -> list[tuple[Site, Map]]:
         (site, found)
         for value in trace.values
         for site in value.sites
-        if name in (str(site), site.place, f"{site.place}#{site.call}", f"{site.place}#{site.call}{site.item}")
+        if name in (str(site), site.place, f"{site.place}#{site.call}")
         and (found := _as_map(trace, value, value.channel_axis) or _as_map(trace, value, None))
     ]
     if not matches:

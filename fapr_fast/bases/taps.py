@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -20,11 +21,11 @@ class Site:
     """A place where a tensor shows: a module's output, its input (`name:input`) or a function's result (`name()`)."""
 
     place: str
-    call: int = 1
+    call: int = 0  # counted from 1; 0 for a place that runs only once
     item: str = ""  # the path into a tuple, list or dict
 
     def __str__(self) -> str:
-        return f"{self.place}{f'#{self.call}' if self.call > 1 else ''}{self.item}"
+        return f"{self.place}{f'#{self.call}' if self.call else ''}{self.item}"
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class _Capture:
             return
         self.calls[place] += 1
         for index, site in enumerate(self.sites):
-            if site.place == place and site.call == self.calls[place]:
+            if site.place == place and max(site.call, 1) == self.calls[place]:
                 tensor = tensors_in(shown).get(site.item)
                 # A later layer may work in place. Whether it does can depend on strides, so always copy.
                 self.tensors[index] = None if tensor is None else tensor.clone()
@@ -110,8 +111,11 @@ def install_hooks(network: nn.Module, taps: Sequence[Tap]) -> None:
 
 def run_tapped(network: nn.Module, inputs: Tensor, taps: Sequence[Tap]) -> tuple[Any, list[Tensor]]:
     """The network's output, and each tap as (N, C, h, w)."""
+    watches_functions = any(tap.site.place.endswith(FUNCTION) for tap in taps)
+    if watches_functions and torch.compiler.is_dynamo_compiling():
+        # The compiler shows other functions than Python calls, which would shift their numbers.
+        return torch.compiler.disable(run_tapped)(network, inputs, taps)
     capture = _Capture([tap.site for tap in taps])
-    watches_functions = any(place.endswith(FUNCTION) for place in capture.calls)
     outer, _running.capture = _running.capture, capture
     try:
         with _Functions(capture) if watches_functions else nullcontext():

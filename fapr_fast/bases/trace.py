@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -60,7 +60,12 @@ class Trace(TorchFunctionMode):
                     hooks.enter_context(module.register_forward_hook(partial(self._leave, name)))
             with self:
                 self.tensors = tensors_in(network(inputs))
+        for value in self.values:
+            value.sites = {self._plainest(site): nesting for site, nesting in value.sites.items()}
         self.outputs = {path: self._value_of[t] for path, t in self.tensors.items() if t in self._value_of}
+
+    def _plainest(self, site: Site) -> Site:
+        return replace(site, call=0) if self.calls[site.place] == 1 else site
 
     def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._show(name + INPUT, arguments_of(args, kwargs))

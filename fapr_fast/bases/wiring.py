@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fapr_fast.bases.base import Size, size_text
 from fapr_fast.bases.head import Head, choose_head
-from fapr_fast.bases.preprocessing import Preprocess
+from fapr_fast.bases.preprocessing import Preprocess, preprocessed
 from fapr_fast.bases.pyramid import find_taps, named_taps
 from fapr_fast.bases.snapshot import tensors_in
 from fapr_fast.bases.taps import Tap
@@ -47,7 +47,7 @@ def probe_inputs(network: nn.Module, preprocess: Preprocess, channels: int, size
     """Preprocessed noise. It is the same on every call, and leaves the global generator alone."""
     images = torch.rand(PROBE_BATCH, channels, *size, generator=torch.Generator().manual_seed(0), device="cpu")
     weight = first_weight(network)
-    return preprocess(images.to(weight.device)).to(weight.dtype)
+    return preprocessed(images.to(weight.device), preprocess).to(weight.dtype)
 
 
 @torch.no_grad()

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import f1_score
+
+from fapr_fast.repair.rollback import FAMILIES
+from fapr_fast.training.miss import best_threshold, corrupted, gross_miss
+from fapr_fast.training.rollback import Outcomes, choose_rollback, fit_families
+
+
+def outcomes(count, harm_above=1.0):
+    descriptors = torch.randn(count, 10) * torch.logspace(-1, 1, 10)
+    harmed = descriptors[:, 3] / descriptors[:, 3].std() + 0.1 * torch.randn(count) > harm_above
+    return Outcomes(descriptors, torch.where(harmed, -0.3, 0.05) * torch.rand(count))
+
+
+def test_tensors_predict_what_scikit_learn_fitted():
+    unseen, families = outcomes(200).descriptors, []
+    for classifier, rollback in fit_families(outcomes(150), seed=0):
+        if rollback.family in ("tree", "forest"):
+            expected = classifier.predict_proba(unseen.numpy())[:, 1]
+        else:
+            expected = classifier.decision_function(unseen.numpy())
+        np.testing.assert_allclose(rollback.score(unseen), expected, atol=1e-4)
+        families.append(rollback.family)
+    assert families == list(FAMILIES[1:])
+
+
+def test_at_most_a_twentieth_is_rolled_back_and_only_for_a_gain():
+    val = outcomes(119)
+    rollback = choose_rollback(outcomes(150), val, seed=0)
+    restored = rollback.score(val.descriptors) > rollback.threshold
+    assert 0 < restored.sum() <= 5 and val.gain[restored].sum() < 0
+
+
+@pytest.mark.parametrize(("train_harm", "val_harm", "val_cases"), [(1, 99, 100), (99, 1, 100), (1, 1, 19)])
+def test_never_is_chosen_without_evidence(train_harm, val_harm, val_cases):
+    assert choose_rollback(outcomes(60, train_harm), outcomes(val_cases, val_harm), seed=0).family == "never"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_miss_threshold_has_the_best_f1(seed):
+    torch.manual_seed(seed)
+    scores = torch.randint(1, 10, (30,)) / 10
+    misses = torch.rand(30) < scores
+    best = max(f1_score(misses, scores >= cut) for cut in scores.unique())
+    assert f1_score(misses, scores >= best_threshold(scores, misses)) == best
+
+
+def test_without_a_miss_in_validation_none_of_it_is_routed():
+    scores = torch.tensor([0.2, 1.0])
+    assert not (scores >= best_threshold(scores, torch.tensor([False, False]))).any()
+
+
+def test_a_gross_miss_needs_a_lesion():
+    truth, prior = torch.zeros(2, 4, 1, 1, 40)
+    truth[:3, ..., :20] = 1
+    prior[1, ..., 19:39] = prior[2, ..., 17:37] = prior[3] = 1
+    assert gross_miss(prior, truth).tolist() == [True, True, False, False]  # Dice 0, 0.05, 0.15; normal
+
+
+@pytest.mark.parametrize("chance", [0, 0.55, 1])
+def test_priors_are_corrupted_at_the_given_rate(chance):
+    prior, truth = torch.full((1000, 1, 8, 8), 0.5), torch.ones(1000, 1, 8, 8)
+    replaced = (corrupted(prior, truth, chance) != prior).flatten(1).any(1)
+    assert replaced.float().mean() == pytest.approx(chance, abs=0.05 * (0 < chance < 1))

@@ -3,14 +3,16 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
-from torch.utils.benchmark import Timer
 
 from fapr_fast import bases, data, metrics
+from fapr_fast.cost.worker import time_calls
 from fapr_fast.files import staged_folder
 from fapr_fast.ops.backends import reference
 from fapr_fast.repair.fapr import FAPR
@@ -26,7 +28,7 @@ class Scale:
     size: int = 128
     base_widths: tuple[int, int, int] = (64, 64, 64)
     base_epochs: int = 4
-    repair_epochs: int = 6
+    repair_epochs: int = 8
     timing_seconds: float = 1.0
 
 
@@ -36,18 +38,18 @@ class Outcome:
     cases: int
     stage_dice: tuple[float, ...]
     dice: float  # of the final masks, after rollback
-    plain_seconds: float
-    fused_seconds: float
+    plain_ms: float
+    fused_ms: float
     timed_on: str
 
     def __str__(self) -> str:
         rows = [*zip(STAGES, self.stage_dice, strict=True), ("after rollback", self.dice)]
         return "\n".join(
             [
-                f"\nDice on {self.cases} held-out synthetic phantoms, which says nothing about real scans:",
+                f"\nDice on {self.cases} held-out synthetic phantoms (not real scans), from a briefly trained base:",
                 *(f"  {name:20}{100 * dice:5.1f}" for name, dice in rows),
-                f"Speed-up of the repair over plain eager PyTorch: {self.plain_seconds / self.fused_seconds:.1f}x "
-                f"({1000 * self.plain_seconds:.2f} -> {1000 * self.fused_seconds:.2f} ms, {self.timed_on})",
+                f"Speed-up of the repair over plain eager PyTorch: {self.plain_ms / self.fused_ms:.1f}x "
+                f"({self.plain_ms:.2f} -> {self.fused_ms:.2f} ms, {self.timed_on})",
                 f"Picture: {self.folder / PICTURE}",
                 f"Try next: fapr predict {self.folder / 'run'} {self.folder / 'phantoms/cases.csv'} --out repaired",
             ]
@@ -76,8 +78,8 @@ def demo(out: str | Path | None = None, scale: Scale | None = None) -> Outcome:
 
 def _train(cases: Sequence[data.Case], folder: Path, scale: Scale) -> FAPR:
     options = {"widths": scale.base_widths}
-    rates = {"learning_rate": 3e-3, "rate_factor": 1.0}
-    train_base(cases, "ukan", folder / "base", size=scale.size, options=options, epochs=scale.base_epochs, **rates)
+    recipe: dict[str, Any] = {"epochs": scale.base_epochs, "batch_size": 4, "learning_rate": 1e-2, "rate_factor": 1.0}
+    train_base(cases, "ukan", folder / "base", size=scale.size, options=options, **recipe)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = FAPR(bases.open_base(folder / "base"), preset="compact")
@@ -86,17 +88,17 @@ def _train(cases: Sequence[data.Case], folder: Path, scale: Scale) -> FAPR:
 
 
 def _time(model: FAPR, image: Tensor, seconds: float) -> tuple[float, float, str]:
-    """Median seconds of the repair's stages, on the plain definitions and on the kernels."""
+    """Median milliseconds of the repair's stages, on the plain definitions and on the kernels."""
     threads, gpu = torch.get_num_threads(), torch.cuda.is_available()
     device = torch.device("cuda" if gpu else "cpu")
     base = model.to(device).base(image.to(device))
-    names = {"repair": model.repair, "inputs": (base.probability, base.features)}
-    timer = Timer("repair(*inputs)", globals=names, num_threads=threads)
+    repair = partial(model.repair, base.probability, base.features)
+    wait = torch.get_device_module(device).synchronize
     with reference():
-        plain = timer.blocked_autorange(min_run_time=seconds).median
+        plain = time_calls(repair, wait, seconds).median
     hardware = torch.cuda.get_device_name() if gpu else f"CPU, {threads} thread(s)"
     setting = f"one {image.shape[2]}x{image.shape[3]} phantom, {hardware}"
-    return plain, timer.blocked_autorange(min_run_time=seconds).median, setting
+    return plain, time_calls(repair, wait, seconds).median, setting
 
 
 def _draw(images: Tensor, truth: Tensor, states: Tensor, dice: Tensor) -> Figure:
@@ -110,8 +112,8 @@ def _draw(images: Tensor, truth: Tensor, states: Tensor, dice: Tensor) -> Figure
         titles = [f"{name}\nDice {100 * score:.0f}" for name, score in zip(STAGES, dice[case], strict=True)]
         panels = zip(row, [images[case, 0], *states[case]], [f"scan\n{rank} change", *titles], strict=True)
         for axes, values, title in panels:
-            axes.imshow(values, cmap="gray" if axes is row[0] else "magma", vmin=0, vmax=1)
-            axes.contour(truth[case, 0], levels=[0.5], colors="lime", linewidths=1)
+            axes.imshow(values.numpy(), cmap="gray" if axes is row[0] else "magma", vmin=0, vmax=1)
+            axes.contour(truth[case, 0].numpy(), levels=[0.5], colors="lime", linewidths=1)
             axes.set_title(title, fontsize=10)
             axes.set_axis_off()
     return figure

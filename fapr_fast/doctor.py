@@ -12,6 +12,8 @@ from torch import Tensor
 from fapr_fast import ops
 from fapr_fast.ops import backends, mask_extension
 
+_ROW = "{:16} {:7} {:11} {:7} {}"
+HEADER = _ROW.format("op", "device", "back end", "check", "why")
 _TOLERANCE = 1e-2  # loose enough for TF32
 _LAYER_OPS: dict[str, Callable[[Tensor], Tensor]] = {
     "context": lambda x: ops.context(x[:, :1]),
@@ -34,7 +36,7 @@ class Finding(NamedTuple):
 
     def __str__(self) -> str:
         outcome = "ok" if self.problem is None else "FAILED"
-        return f"{self.op:16} {self.device:5} {self.backend:11} {outcome:7} {self.problem or self.reason}"
+        return _ROW.format(self.op, self.device, self.backend, outcome, self.problem or self.reason)
 
 
 def describe_machine() -> list[str]:

@@ -9,9 +9,9 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def run(args: argparse.Namespace) -> int:
-    from fapr_fast.doctor import describe_machine, examine
+    from fapr_fast.doctor import HEADER, describe_machine, examine
 
     print(*describe_machine(), "", sep="\n", flush=True)
     findings = examine()
-    print(*findings, sep="\n")
+    print(HEADER, *findings, sep="\n")
     return 1 if any(finding.problem for finding in findings) else 0

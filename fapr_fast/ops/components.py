@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fapr_fast.ops.mask_extension import check_mask, foreground, launch, readable, register, runs_definition
+from fapr_fast.ops.mask_extension import MaskKernel, check_mask, foreground, launch, readable, runs_definition
 
 
 def first_pixels(mask: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ def _empty(mask: Tensor) -> Tensor:
     return mask.new_empty(mask.shape, dtype=torch.bool)
 
 
-_native = register(
+_native = MaskKernel(
     "largest_component(Tensor mask) -> Tensor",
     lambda mask: launch("largest_component", _empty(mask), (mask,), mask.itemsize == 1),
     _empty,

@@ -6,12 +6,13 @@ csrc/masks/plan.h draws each sample's `Plan`, for every device and for the defin
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fapr_fast.ops.checks import check_count
-from fapr_fast.ops.mask_extension import check_mask, foreground, launch, readable, register, runs_definition
+from fapr_fast.ops.mask_extension import MaskKernel, check_mask, foreground, launch, readable, runs_definition
 
 MODES = ("miss", "under", "over", "jitter")
 MAX_RADIUS = 32
@@ -70,6 +71,7 @@ def definition(truth: Tensor, plan: Plan, max_radius: int = MAX_RADIUS) -> Tenso
 
 
 def _options(seed: int, mode: str | None, strength: float, max_radius: int, max_softness: int) -> tuple[Any, ...]:
+    seed = int(seed) if isinstance(seed, np.integer) else seed
     check_count("seed", seed, 0)
     check_count("max_radius", max_radius, 1)
     check_count("max_softness", max_softness, 0)
@@ -130,8 +132,8 @@ def corrupt(
     return _native(readable(truth), *_options(seed, mode, strength, max_radius, max_softness))
 
 
-def _register(op: str, empty: Callable[[Tensor], Tensor]) -> Callable[..., Tensor]:
-    return register(
+def _register(op: str, empty: Callable[[Tensor], Tensor]) -> MaskKernel:
+    return MaskKernel(
         f"{op}(Tensor truth, SymInt seed, int mode, float strength, int max_radius, int max_softness) -> Tensor",
         lambda truth, *options: launch(op, empty(truth), (truth,), truth.itemsize == 1, options),
         lambda truth, *options: empty(truth),

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fapr_fast.ops.components import component_sizes, first_pixels
-from fapr_fast.ops.mask_extension import check_mask, foreground, launch, register, runs_definition
+from fapr_fast.ops.mask_extension import MaskKernel, check_mask, foreground, launch, runs_definition
 
 NAMES = (
     "area",  # foreground pixels over all pixels
@@ -99,7 +99,7 @@ def _empty(before: Tensor, after: Tensor) -> Tensor:
     return before.new_empty(before.shape[0], len(NAMES))
 
 
-_native = register(
+_native = MaskKernel(
     "descriptors(Tensor before, Tensor after) -> Tensor",
     lambda before, after: launch("descriptors", _empty(before, after), (before, after)),
     _empty,

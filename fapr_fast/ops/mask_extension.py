@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fapr_fast.ops.backends import Choice, in_reference_mode, warn_once
-from fapr_fast.ops.registry import define
+from fapr_fast.ops.registry import Kernel
 
 MAX_PIXELS = 2**26
 NOT_BUILT = "not built (to build it, put nvcc on PATH and reinstall)"
@@ -76,24 +76,21 @@ def readable(mask: Tensor) -> Tensor:
     return mask.detach() if mask.requires_grad else mask
 
 
-def register(schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Register an op, and return a function that takes the dispatcher only when something may be tracing.
+class MaskKernel(Kernel):
+    """A registered op for which one function, `run`, serves every device."""
 
-    On one small mask, dispatch would cost as much as the op.
-    """
-    op = define(schema, run, fake)
+    def __init__(self, schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> None:
+        self.run = run
+        super().__init__(schema, fake)
 
-    def call(mask: Tensor, *rest: Any) -> Tensor:
-        traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-        return (op if traced or type(mask) is not Tensor or mask.is_meta else run)(mask, *rest)
-
-    return call
+    def launch(self, *arguments: Any) -> Tensor:
+        return self.run(*arguments)
 
 
 def launch(op: str, out: Tensor, masks: tuple[Tensor, ...], *arguments: Any) -> Tensor:
     """Fill the dense tensor `out` by running `op` on masks of one shape and device."""
     count, _, height, width = masks[0].shape
-    if count == 0:
+    if count == 0 or out.is_meta:
         return out
     if out.is_cpu:
         module, target = _module("cpu"), (torch.get_num_threads(), int(_AVX2))

@@ -1,6 +1,5 @@
 """What the three mask ops share: dtypes, layouts, registration, threads and devices."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -120,8 +119,8 @@ def test_the_definitions_trace_as_one_graph(masks):
     torch.testing.assert_close(traced, descriptors(masks, masks.flip(0)))
 
 
-@pytest.mark.skipif("FAPR_EXPECT_CUDA" not in os.environ and not torch.cuda.is_available(), reason="no nvcc expected")
-def test_the_cuda_module_loads():
+@pytest.mark.skipif(not mask_extension.has_cuda_module(), reason="built without nvcc")
+def test_the_cuda_module_knows_whether_it_can_run():
     from fapr_fast import _masks_cuda
 
     assert (_masks_cuda.problem() == "") == torch.cuda.is_available()

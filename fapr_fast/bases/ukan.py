@@ -70,7 +70,8 @@ class UKAN(nn.Module):
         x = to_maps(self.dnorm4(self.dblock2(to_tokens(x))))
         x = _double(self.decoder3(x), skip2) + skip2
         x = _double(self.decoder4(x), skip1) + skip1
-        return self.final(_double(self.decoder5(x), images)), [skip1, skip2, skip3, skip4, bottleneck]
+        # A 1x1 convolution commutes with upsampling, which then has one map to double.
+        return _double(self.final(self.decoder5(x)), images).contiguous(), [skip1, skip2, skip3, skip4, bottleneck]
 
 
 def _halve(x: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fapr_fast.bases.folding import fold_batch_norm
 from fapr_fast.ops.checks import autocast_dtype
 from fapr_fast.ops.conv_relu import conv_relu, has_kernel
 from fapr_fast.ops.kan_round import KNOT_STEP, SPLINES, kan_linear, kan_round
@@ -129,8 +130,9 @@ def _conv_relu(x: Tensor, weight: Tensor, scale: Tensor, shift: Tensor) -> Tenso
 
 def _folded(conv: Any, norm: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The weight, and the scale and shift that its bias and a BatchNorm in eval mode amount to."""
-    scale = (norm.running_var + norm.eps).rsqrt_().mul_(norm.weight)
-    return conv.weight, scale, torch.addcmul(norm.bias, conv.bias - norm.running_mean, scale)
+    return conv.weight, *fold_batch_norm(
+        conv.bias, norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps
+    )
 
 
 # Tokens are (N, H, W, C): the same memory as channels-last maps, so neither direction copies.

@@ -14,11 +14,12 @@ from tqdm import tqdm
 
 from fapr_fast import baselines
 from fapr_fast.bases import Base, BaseOutput
-from fapr_fast.cost.flops import Macs, count_macs
+from fapr_fast.cost.flops import Macs, count_executed, count_macs, count_nominal
 from fapr_fast.cost.footprint import check_options
 from fapr_fast.cost.measurement import measure
 from fapr_fast.cost.report import Report, Row
 from fapr_fast.data.phantoms import phantom
+from fapr_fast.ops.backends import reference
 from fapr_fast.ops.checks import check_count
 from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.method import Method, Refined
@@ -140,9 +141,12 @@ class _Refinement(nn.Module):
 def _count(model: Method, inputs: Sequence[Tensor], base: Macs) -> Macs:
     if not isinstance(model, baselines.CausalBridgeNet | baselines.SegRefiner):
         return count_macs(model, *inputs)
-    # These take up to a minute a call. They hold no fused op and no branch, so shapes alone give their counts.
-    images, output = tree_map(lambda tensor: tensor.to("meta"), (inputs[0], model.base(*inputs)))
-    return base.plus(count_macs(_Refinement(copy.deepcopy(model).to("meta")), images, output))
+    # These take up to a minute a call, so only fvcore runs them. With no fused op or branch, shapes tell the rest.
+    refinement, arguments = _Refinement(model), (inputs[0], model.base(*inputs))
+    shapes = tree_map(lambda tensor: tensor.to("meta"), arguments)
+    with reference():
+        plain = count_executed(copy.deepcopy(refinement).to("meta"), *shapes)
+    return base.plus(Macs(count_nominal(refinement, *arguments), plain.macs, *plain))
 
 
 def _describe(device: str) -> str:

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fapr_fast.bases.snapshot import frozen_copy, tensors_in
 from fapr_fast.cost.fused import flop_formulas, is_opaque
 from fapr_fast.extras import require
-from fapr_fast.ops.backends import reference
+from fapr_fast.ops.backends import in_reference_mode, reference
 
 _NORMS_AND_RESAMPLING = ("norm", "upsample", "pool", "grid_sampler")
 
@@ -43,21 +43,28 @@ class Macs(NamedTuple):
 
 def count_macs(module: nn.Module, *inputs: Any) -> Macs:
     """Count one call `module(*inputs)`, on a copy in eval mode."""
-    fvcore = require("fvcore.nn")
-    executed = count_executed(module, *inputs)
-    analysis = fvcore.FlopCountAnalysis(_Traceable(module, inputs), _tensors(inputs))
+    nominal = count_nominal(module, *inputs)
+    with reference():
+        cross_check = count_executed(module, *inputs).macs
+    return Macs(nominal, cross_check, *count_executed(module, *inputs))
+
+
+def count_nominal(module: nn.Module, *inputs: Any) -> int:
+    """fvcore's count of the plain path."""
+    analysis = require("fvcore.nn").FlopCountAnalysis(_Traceable(module, inputs), _tensors(inputs))
     analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
-    analysis.set_op_handle(**_PRODUCT_HANDLES)
     with reference(), _unfused():
-        counts, cross_check = analysis.by_operator(), count_executed(module, *inputs).macs
+        counts = analysis.set_op_handle(**_PRODUCT_HANDLES).by_operator()
     # fvcore also charges for norms and resampling.
-    nominal = sum(int(macs) for op, macs in counts.items() if not any(word in op for word in _NORMS_AND_RESAMPLING))
-    return Macs(nominal, cross_check, *executed)
+    return sum(int(macs) for op, macs in counts.items() if not any(word in op for word in _NORMS_AND_RESAMPLING))
 
 
 def count_executed(module: nn.Module, *inputs: Any) -> Executed:
-    """The part of `count_macs` that needs no fvcore."""
+    """PyTorch's count of the path that really runs. It needs no fvcore."""
     module = frozen_copy(module)
+    if not in_reference_mode():
+        with _unfused():
+            module(*inputs)  # a first call may also record, pack or check
     with _unfused(), FlopCounterMode(display=False, custom_mapping=flop_formulas()) as counter, _Recorder() as recorder:
         module(*inputs)
     others = {op for op in recorder.seen if op not in counter.flop_registry}

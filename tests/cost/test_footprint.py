@@ -1,0 +1,59 @@
+import mmap
+
+import pytest
+import torch
+from torch import nn
+
+import fapr_fast as fapr
+from fapr_fast.bases import UKAN
+from fapr_fast.cost import count_executed, measure, measure_footprint
+
+MB = 2**20
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_peak_memory_includes_buffers_that_torch_never_sees():
+    pytest.importorskip("fvcore")
+
+    class Hoarder(nn.Linear):
+        def forward(self, x):
+            if not hasattr(self, "cache"):
+                self.cache = bytearray(b"x") * (80 * MB)
+            with mmap.mmap(-1, 120 * MB, flags=mmap.MAP_PRIVATE) as scratch:
+                scratch[:: mmap.PAGESIZE] = b"x" * (120 * MB // mmap.PAGESIZE)
+            return super().forward(x)
+
+    module = Hoarder(1024, 1024)
+    module.bias.requires_grad_(False)
+    cost = measure(module, torch.rand(1, 1024), seconds=0)
+    assert (cost.parameters, cost.trainable, cost.macs.nominal) == (1025 * 1024, MB, MB)
+    assert cost.memory_bytes == pytest.approx((4 * MB, 80 * MB, 120 * MB), abs=10 * MB)
+    assert cost.as_dict()["memory_bytes"]["peak"] == sum(cost.memory_bytes)
+    assert cost.latency_ms.calls == 1
+    assert not hasattr(module, "cache")
+
+
+def test_a_failure_in_the_fresh_process_is_named():
+    with pytest.raises(ChildProcessError, match=r"Linear failed: .*cannot be multiplied"):
+        measure_footprint(nn.Linear(3, 3), torch.rand(1, 4))
+
+
+@needs_gpu
+def test_cuda_footprint():
+    module, x = nn.Conv2d(1, 64, 1).cuda(), torch.rand(1, 1, 1024, 1024, device="cuda")
+    latency, memory = measure_footprint(module, x, seconds=0.2)
+    assert 256 * MB <= memory.working <= 1024 * MB
+    assert latency.calls > 1 and latency.p10 <= latency.median <= latency.p90
+
+
+@needs_gpu
+def test_cuda_fapr_counts_fused_ops_and_can_be_measured():
+    model, images = fapr.FAPR(fapr.attach(UKAN((16, 24, 32)), size=64)).cuda().eval(), torch.rand(1, 1, 64, 64).cuda()
+    with torch.no_grad():
+        for _ in range(3):
+            model(images)
+    fused = count_executed(model, images)
+    with fapr.reference():
+        plain = count_executed(model, images)
+    assert plain.macs / 3 < fused.macs < plain.macs and fused.opaque == ()
+    assert measure_footprint(model, images, seconds=0.2).memory.peak > 4 * sum(p.numel() for p in model.parameters())

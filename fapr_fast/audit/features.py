@@ -45,7 +45,7 @@ def subgroup_labels(scores: Scores, by: Sequence[str]) -> dict[str, pd.Series]:
 
 
 def lesion_sizes(scores: Scores) -> pd.Series:
-    return _quartiles(100 * scores.systems["before"].true_area, 2, "% of the image")
+    return _quartiles(100 * scores.systems["before"].true_area, 2, "%")
 
 
 def difficulty(dice: pd.Series) -> dict[str, pd.Series]:

@@ -5,22 +5,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
+import torch
 
 from fapr_fast import runs
 from fapr_fast.audit import features, page
 from fapr_fast.audit.definition import ErrorRule
 from fapr_fast.audit.pathways import MASK_STAGES
-from fapr_fast.audit.scores import Scores, development_groups, score_cases
+from fapr_fast.audit.scores import development_groups, score_cases
 from fapr_fast.audit.sheets import case_table, write_sheet
-from fapr_fast.audit.steps import score_steps
-from fapr_fast.audit.summary import Json, Questions, plain, summarise
+from fapr_fast.audit.steps import count_unlike_run, score_steps
+from fapr_fast.audit.summary import Json, Questions, summarise
 from fapr_fast.bases import Base
 from fapr_fast.data import Case, Split, read_cases, with_predictions
 from fapr_fast.files import require_new_folder, staged_folder
-
-# Another device or batch size may flip a few pixels.
-SAME_DICE = 0.01
+from fapr_fast.predict import in_split
+from fapr_fast.repair.method import Method
+from fapr_fast.training.session import choose_device
 
 
 def audit(
@@ -50,19 +50,22 @@ def audit(
     known = ["split", "group", *dict.fromkeys(name for case in cases for name in case.metadata)]
     for name in questions.columns():
         features.column_name(name, known)
-    model = None if run is None else runs.load(run, base=base)
+    model, about_run = (None, None) if run is None else _open_run(run, base)
     # Before the split is picked: a test case may share its group with a training case.
     used = development_groups(cases, () if run is None else runs.development_cases(run))
     systems = {"before": cases if before is None else with_predictions(cases, before)}
     if after is not None:
         systems["after"] = with_predictions(cases, after)
-    systems = {name: in_split(paired, split) for name, paired in systems.items()}
+    if split is not None:
+        systems = {name: in_split(list(own), split, Path(run) if run else None) for name, own in systems.items()}
 
     scores = score_cases(systems, {case.name for case in cases if case.group in used}, progress)
     if model is not None:
         scores = replace(scores, steps=score_steps(model, systems["before"], progress))
     summary = summarise(scores, questions)
-    summary["run"] = model and plain({"method": model.name, "accepted": model.accepted, "differs": _differs(scores)})
+    summary["run"] = about_run and about_run | {"differs": count_unlike_run(scores) if scores.steps else None}
+    if about_run and model is None:
+        summary["verdict"]["caveats"].append("The run's steps are left out: they need its base, given with --base.")
     with staged_folder(out) as folder:
         (folder / "report.html").write_text(page.render(summary, scores, systems, questions), "utf-8")
         (folder / "summary.json").write_text(json.dumps(summary, indent=1, allow_nan=False), "utf-8")
@@ -70,17 +73,10 @@ def audit(
     return summary
 
 
-def in_split(cases: Sequence[Case], split: Split | None) -> Sequence[Case]:
-    chosen = [case for case in cases if split in (None, case.split)]
-    if split and not chosen:
-        raise ValueError(f"no case is in the split {split!r}")
-    return chosen
-
-
-def _differs(scores: Scores) -> dict[str, int]:
-    """How many scans of each folder score unlike the run's own masks."""
-    own = {"before": [scores.steps["base"]], "after": [scores.steps["rollback"], [*scores.steps.values()][-1]]}
-    return {
-        name: min(np.count_nonzero((table.dice - step.dice).abs() > SAME_DICE) for step in own[name])
-        for name, table in scores.systems.items()
-    }
+def _open_run(run: str | Path, base: Base | str | Path | None) -> tuple[Method | None, Json]:
+    """A run on the user's own code still marks its cases when that code is not given."""
+    record = runs.read_record(run)
+    if base is None and record["base"].get("kind") == "code":
+        return None, {"method": record["method"], "accepted": record.get("report", {}).get("accepted", True)}
+    model = runs.load(run, base=base).to(choose_device("auto", torch.device("cpu")))
+    return model, {"method": model.name, "accepted": model.accepted}

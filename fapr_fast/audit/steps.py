@@ -1,5 +1,7 @@
 """The scores of a run's masks after each of its steps."""
 
+import copy
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,49 +9,55 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
-from fapr_fast.audit.scores import score_row
+from fapr_fast.audit.scores import Scores, score_row
 from fapr_fast.data import Case, load_image, load_prediction, load_truth
-from fapr_fast.data.parallel import map_ahead
 from fapr_fast.metrics import MASK_THRESHOLD
 from fapr_fast.repair.method import Method
 from fapr_fast.repair.scans import carry_over, resize
 
 FAPR_STAGES = ("gross-miss recovery", "false-negative completion", "false-positive suppression")
-REJECTED = "verdict of fit"
+BASE, ROLLBACK, REJECTED = "base", "rollback", "verdict of fit"
+# Another device or batch size may flip a few pixels.
+SAME_DICE = 0.01
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def score_steps(model: Method, cases: Sequence[Case], progress: bool = False) -> dict[str, pd.DataFrame]:
     """Tables for the base, each stage, the rollback and, where `fit` rejected the repair, the return to the base."""
-
-    def load(case: Case) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None] | tuple[None, torch.Tensor, None]:
-        if not model.base.needs_prediction:
-            return load_image(case)[None], load_truth(case), None
-        if case.prediction is None:
-            return None, load_truth(case), None
-        return load_image(case)[None], load_truth(case), load_prediction(case)[None]
-
-    accepted, training = model.accepted, model.training
     # The rollback's own decisions are hidden while the verdict rolls every scan back.
-    model.eval().accepted = True
-    rows: list[dict[str, Any]] = []
-    loaded = tqdm(map_ahead(load, cases), "stages", len(cases), leave=False, disable=None if progress else True)
-    try:
-        for image, truth, prediction in loaded:
-            masks = {} if image is None else _masks(model, image, prediction)
-            rows.append({name: score_row(mask, truth) for name, mask in masks.items()} or {"": score_row(None, truth)})
-    finally:
-        model.train(training).accepted = accepted
-    steps = {name: pd.DataFrame([row.get(name) or row[""] for row in rows]) for name in max(rows, key=len)}
-    return steps if accepted else steps | {REJECTED: steps["base"]}
+    forced = copy.copy(model)
+    forced.accepted = True
+
+    def score(case: Case) -> dict[str, dict[str, Any]]:
+        truth = load_truth(case)
+        if model.base.needs_prediction and case.prediction is None:
+            missing = score_row(None, truth)
+            return defaultdict(lambda: missing)
+        prediction = load_prediction(case)[None] if model.base.needs_prediction else None
+        return {
+            name: score_row(mask, truth) for name, mask in _masks(forced, load_image(case)[None], prediction).items()
+        }
+
+    rows = [score(case) for case in tqdm(cases, "steps", leave=False, disable=None if progress else True)]
+    steps = {name: pd.DataFrame([row[name] for row in rows]) for name in max(rows, key=len)}
+    return steps if model.accepted else steps | {REJECTED: steps[BASE]}
+
+
+def count_unlike_run(scores: Scores) -> dict[str, int]:
+    """How many scans of each folder score unlike the run's own masks."""
+    own = {"before": [BASE], "after": [ROLLBACK, list(scores.steps)[-1]]}
+    return {
+        name: min(int(((table.dice - scores.steps[step].dice).abs() > SAME_DICE).sum()) for step in own[name])
+        for name, table in scores.systems.items()
+    }
 
 
 def _masks(model: Method, image: torch.Tensor, prediction: torch.Tensor | None) -> dict[str, torch.Tensor]:
-    device = next(model.parameters(), image).device
+    device = model.like.device
     result = model(image.to(device), None if prediction is None else prediction.to(device))
     states = [resize(state, image.shape[2:]).cpu() for state in result.states]
     if prediction is not None:
         states = [carry_over(prediction, states[0], state) for state in states]
     stages = FAPR_STAGES if model.name == "fapr" else [f"step {number}" for number in range(1, len(states))]
-    masks = {name: state[0] >= MASK_THRESHOLD for name, state in zip(("base", *stages), states, strict=True)}
-    return masks | {"rollback": result.mask[0].cpu()}
+    masks = {name: state[0] >= MASK_THRESHOLD for name, state in zip((BASE, *stages), states, strict=True)}
+    return masks | {ROLLBACK: result.mask[0].cpu()}

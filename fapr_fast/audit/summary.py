@@ -17,6 +17,7 @@ from fapr_fast.audit.pathways import MASK_STAGES, mask_stages, pathway, recovery
 from fapr_fast.audit.rates import error_rate
 from fapr_fast.audit.scores import Scores
 from fapr_fast.audit.severity import ErrorRates, break_even, priorities
+from fapr_fast.audit.steps import BASE, ROLLBACK
 from fapr_fast.audit.verdict import verdict
 from fapr_fast.metrics import paired_interval
 
@@ -110,6 +111,7 @@ def _lesions(scores: Scores, questions: Questions) -> Json:
         **_subgroups(scores, questions),
         "pathway": {name: pathway(passes) for name, passes in stages.items()},
         "recovery": recovery(*stages.values()) if after else None,
+        "branches": _branches(scores, questions) if scores.steps else None,
         "priorities": {"failure mode": priorities(modes, *losses), features.LESION_SIZE: priorities(sizes, *losses)},
         "steps": {name: _steps(part, questions) for name, part in _by_role(scores).items() if scores.steps},
     }
@@ -167,6 +169,13 @@ def _stages(scores: Scores, table: pd.DataFrame, questions: Questions) -> dict[s
         name: built_in[name] if name in built_in else features.stage_passes(features.column(scores, name))
         for name in questions.stages
     }
+
+
+def _branches(scores: Scores, questions: Questions) -> Json:
+    names = list(scores.steps)
+    ends = BASE, names[names.index(ROLLBACK) - 1], ROLLBACK
+    base, repaired, kept = (_stages(scores, scores.steps[name], questions) for name in ends)
+    return {"repair": recovery(base, repaired), ROLLBACK: recovery(repaired, kept)}
 
 
 def _steps(scores: Scores, questions: Questions) -> list[Json]:

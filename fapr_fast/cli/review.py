@@ -28,10 +28,11 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
 
 
 def run_draw(args: argparse.Namespace) -> None:
-    from fapr_fast.audit.job import in_split
     from fapr_fast.audit.review import FOR_REVIEWERS, KEY, draw_review
+    from fapr_fast.predict import in_split
 
-    cases = in_split(cases_from(args.cases, args), args.split)
+    cases = cases_from(args.cases, args)
+    cases = in_split(cases, args.split, None) if args.split else cases
     drawn = draw_review(cases, args.out, args.size, args.error_weight, rule_from(args), args.seed)
     print(f"Drew {drawn} of {len(cases)} cases. Send {args.out / FOR_REVIEWERS}, and keep {args.out / KEY} back.")
 

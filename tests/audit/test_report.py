@@ -185,8 +185,23 @@ def test_a_run_adds_its_steps_and_marks_its_cases(write_study, tmp_path, accepte
     steps = {step["step"]: (step["fixed"], step["broken"]) for step in summary["lesions"]["steps"]["all"]}
     returned = {} if accepted else {"verdict of fit": (2, 0)}
     assert steps == dict(zip(FAPR_STAGES, [(0, 0), (0, 0), (0, 2)], strict=True)) | {"rollback": (0, 0)} | returned
+    assert summary["lesions"]["branches"]["repair"]["lost"] == {"found": 2, "localised": 0, "outlined": 0}
     assert summary["run"] == {"method": "fapr", "accepted": accepted, "differs": {"before": 0, "after": 0}}
     assert [row["development"] for row in sheet(tmp_path / "out")] == ["True", "True", "False", "False"]
     page = (tmp_path / "out/report.html").read_text("utf-8")
     assert "2 of 4 scans are development data" in page
     assert ("The run returns its base" in page) != accepted
+
+
+def test_a_run_on_own_code_marks_its_cases_without_that_code_and_shows_steps_with_it(write_study, tmp_path):
+    source, before, _ = write_study(tmp_path, [{}, {}])
+    layers = [torch.nn.Conv2d(1 if level == 0 else 4, 4, 3, 2, 1) for level in range(3)]
+    network = torch.nn.Sequential(*layers, torch.nn.Upsample(scale_factor=8), torch.nn.Conv2d(4, 1, 1))
+    base, cases = fapr.attach(network, size=32), fapr.read_cases(source, predictions=before)
+    runs.save(fapr.baselines.LargestComponent(base), tmp_path / "run", [replace(cases[0], split="val")])
+    alone = audit.audit(cases, out=tmp_path / "alone", run=tmp_path / "run")
+    assert (alone["counts"]["development_images"], alone["lesions"]["steps"]) == (1, {})
+    assert "--base" in alone["verdict"]["caveats"][-1]
+    whole = audit.audit(cases, out=tmp_path / "whole", run=tmp_path / "run", base=base)
+    assert [step["step"] for step in whole["lesions"]["steps"]["all"]] == ["step 1", "rollback"]
+    assert whole["run"]["differs"] == {"before": 2}

@@ -100,7 +100,7 @@ def predict(
     cases = read_cases(images) if isinstance(images, str | Path) else list(images)
     require_distinct_names(cases)
     if split is not None:
-        cases = _in_split(cases, split, None if isinstance(model, Method) else Path(model))
+        cases = in_split(cases, split, None if isinstance(model, Method) else Path(model))
     if not cases:
         raise ValueError("there are no cases")
     if isinstance(model, Method):
@@ -134,7 +134,7 @@ def predict(
     return summary
 
 
-def _in_split(cases: list[Case], split: str, run: Path | None) -> list[Case]:
+def in_split(cases: list[Case], split: str, run: Path | None) -> list[Case]:
     wanted = SPLIT_SPELLINGS.get(split.lower())
     if wanted is None:
         raise ValueError(f"split is train, val or test, not {split!r}")

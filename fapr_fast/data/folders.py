@@ -88,15 +88,22 @@ def _split_of(place: _Place) -> Split | None:
     return named.pop() if len(named) == 1 else None
 
 
-def read_folder(root: Path) -> Layout:
+def _is_within(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve())
+
+
+def read_folder(root: Path, skip: Path | None = None) -> Layout:
+    """`skip` is a folder of predictions, which holds no scans whatever it is called."""
     images: list[tuple[_Place, str, Path]] = []
     others: list[tuple[str, _Place, str, Path]] = []
     folders: dict[Path, tuple[str, _Place]] = {}
     for path in visible_files(root):
         if path.parent not in folders:
-            folders[path.parent] = _role_and_place(path.parent.relative_to(root))
+            role, place = _role_and_place(path.parent.relative_to(root))
+            skipped = skip and role == "image" and _is_within(path.parent, skip) and not _is_within(root, skip)
+            folders[path.parent] = ("skipped" if skipped else role, place)
         role, place = folders[path.parent]
-        if not (is_prediction(path) if role == "prediction" else is_image(path)):
+        if role == "skipped" or not (is_prediction(path) if role == "prediction" else is_image(path)):
             continue
         stem = name_key(path.stem)
         if role == "image" and not _MASK_STEM.fullmatch(stem):

@@ -1,6 +1,7 @@
 """Another tool's masks or probabilities: reading them, and pairing them with cases."""
 
 import functools
+import os
 import re
 import zipfile
 from collections import Counter, defaultdict
@@ -138,15 +139,18 @@ def with_predictions(cases: Iterable[Case], folder: str | Path) -> list[Case]:
         raise FileNotFoundError(f"there is no folder of predictions at {folder}")
     exact: dict[str, list[Path]] = defaultdict(list)
     decorated: dict[str, list[Path]] = defaultdict(list)
+    cases = list(cases)
+    scans = {os.path.normpath(case.image.absolute()) for case in cases}  # a scan bears its case's name too
     for path in visible_files(folder):
-        if path.relative_to(folder).parts[0] not in (PROBABILITY_FOLDER, OVERLAY_FOLDER) and is_prediction(path):
+        *subfolders, _ = path.relative_to(folder).parts
+        is_extra = subfolders[:1] in ([PROBABILITY_FOLDER], [OVERLAY_FOLDER])
+        if not is_extra and is_prediction(path) and os.path.normpath(path) not in scans:
             key = name_key(path.stem)
             exact[key].append(path)
-            exact[name_key("_".join((*path.relative_to(folder).parts[:-1], path.stem, "")))[:-1]].append(path)
+            exact[name_key("_".join((*subfolders, path.stem)))].append(path)
             decorated[_DECORATION.sub("", key)].append(path)
 
     # A file may bear the image's name rather than the case's, as long as that points to one case only.
-    cases = list(cases)
     names = [{name_key(case.name): None, name_key(case.image.stem): None} for case in cases]
     for keys in names:
         keys |= {without_channel(key): None for key in keys}

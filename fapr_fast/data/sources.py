@@ -1,5 +1,6 @@
 """From a CSV, a folder or a file to named cases."""
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -8,13 +9,15 @@ from pathlib import Path
 from typing import get_args
 
 from fapr_fast.data import dicom, pictures
-from fapr_fast.data.case import Case, MaskOrientation, name_key, require_distinct_names
+from fapr_fast.data.case import Case, MaskOrientation, listing, name_key, require_distinct_names
 from fapr_fast.data.folders import read_folder
 from fapr_fast.data.frames import FILE_FAULTS
 from fapr_fast.data.images import frame_count, is_image
 from fapr_fast.data.masks import parse_label
 from fapr_fast.data.predictions import with_predictions
 from fapr_fast.data.table import read_table
+
+log = logging.getLogger(__name__)
 
 
 def read_cases(
@@ -39,7 +42,9 @@ def read_cases(
     if not source.exists():
         raise FileNotFoundError(f"{source} does not exist")
     if source.is_dir():
-        found = read_folder(source).cases
+        found, unpaired = read_folder(source, skip=Path(predictions) if predictions else None)
+        if unpaired:
+            log.warning("Left out, as masks that match no image: %s", listing(unpaired, limit=3))
     elif is_image(source):
         found = [Case("", source)]
     elif source.suffix.lower() in (".csv", ".tsv", ".txt"):

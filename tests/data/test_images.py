@@ -144,3 +144,12 @@ def test_a_cut_file_is_named(kept, save, save_dicom, scan):
         path.write_bytes(content[: int(kept * len(content))])
         with pytest.raises(ValueError, match=f"cannot read .*{path.name}"):
             loaded(path)
+
+
+@pytest.mark.parametrize("name", ["x.tif", "x.gif"])
+def test_pages_are_frames_in_any_order(name, save, scan):
+    for first in (0, 10):  # the second file replaces one that is still open
+        frames = [scan(first + seed) for seed in range(3)]
+        cases = read_cases(save(name, frames[0], save_all=True, append_images=list(map(Image.fromarray, frames[1:]))))
+        for index in (1, 2, 0, 0, 2):
+            np.testing.assert_allclose(load_image(cases[index])[0], frames[index] / 255, atol=1e-6)

@@ -91,3 +91,10 @@ def test_pairing_by_name(tmp_path, save, scan, lesion):
     save("theirs/other/e.png", lesion)
     with pytest.raises(ValueError, match="several predictions"):
         with_predictions(cases, tmp_path / "theirs")
+
+
+def test_scans_and_predictions_are_not_mistaken_for_each_other(tmp_path, save, scan, lesion):
+    image, prediction = save("images/x.png", scan()), save("sam/x.png", lesion)
+    (case,) = read_cases(tmp_path, predictions=tmp_path / "sam")
+    assert (case.name, case.image, case.prediction) == ("x", image, prediction)
+    assert with_predictions([case], image.parent)[0].prediction is None

@@ -1,13 +1,20 @@
 """What `Repair` accepts."""
 
+import functools
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from fapr_fast.ops.backends import launcher
 from fapr_fast.ops.checks import check_companion, check_maps, half_size
 from fapr_fast.ops.registry import define, differentiate
+from fapr_fast.ops.route import runs_triton
+
+Result = TypeVar("Result")
 
 
 def check_shapes(
@@ -33,12 +40,33 @@ def check_shapes(
         raise ValueError(f"missed must have shape ({batch},), got {tuple(missed.shape)}")
 
 
-def checked_values(probability: Tensor, features: Sequence[Tensor]) -> Tensor:
-    """Return `probability` once it is known to lie in [0, 1], and the features to be finite."""
+def with_checked_values(
+    run: Callable[..., Result], probability: Tensor, features: Sequence[Tensor], *rest: Any
+) -> Result:
+    """The result of `run`, provided that `probability` lies in [0, 1] and the features are finite."""
     if torch.compiler.is_compiling():
-        return _checked(probability, [feature.detach() for feature in features])
-    _check_values(probability, features)
-    return probability
+        return run(_checked(probability, [feature.detach() for feature in features]), features, *rest)
+    if not runs_triton(probability):
+        _check_values(probability, features)
+        return run(probability, features, *rest)
+    # Waiting for the check before queueing the work would leave the GPU idle. No kernel's addresses depend on values.
+    alarm = _alarm(probability.device, threading.get_ident())
+    launcher("screen", probability.device.type).forward([probability, *features], alarm)
+    screened = torch.cuda.current_stream(probability.device.index).record_event() if probability.is_cuda else None
+    result = run(probability, features, *rest)
+    if screened is not None:
+        screened.synchronize()
+    if alarm.item():
+        alarm.zero_()
+        _check_values(probability, features)
+    return result
+
+
+@functools.lru_cache(64)
+@torch.inference_mode(False)
+def _alarm(device: torch.device, thread: int) -> Tensor:
+    """A flag in host memory that the device can set."""
+    return torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
 
 
 @torch.no_grad()

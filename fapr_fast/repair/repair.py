@@ -1,16 +1,21 @@
 """Three gated specialists, each working on the mask that the last one left."""
 
+import copy
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
+from fapr_fast.ops.backends import runs_definition
 from fapr_fast.ops.checks import check_count
 from fapr_fast.ops.decode import decode
 from fapr_fast.ops.moments import moments
+from fapr_fast.ops.stage import StageMaps
 from fapr_fast.repair.architecture import Architecture, resolve
-from fapr_fast.repair.inputs import check_shapes, checked_values
+from fapr_fast.repair.compiled import Compiled
+from fapr_fast.repair.graphs import Method
+from fapr_fast.repair.inputs import check_shapes, with_checked_values
 from fapr_fast.repair.specialist import Specialist
 from fapr_fast.repair.tail_router import TailRouter
 
@@ -56,17 +61,20 @@ class Repair(nn.Module):
         self.complete = Specialist(channels, self.architecture, removes=False)
         self.suppress = Specialist(channels, self.architecture, removes=True)
         self.router = TailRouter(channels[-1], self.architecture.router_width)
+        self.compiled: Compiled | None = None
 
     def forward(self, probability: Tensor, features: Sequence[Tensor], missed: Tensor | None = None) -> RepairResult:
         """`missed`, (N,) bool, routes samples through the miss stage; None routes none."""
         check_shapes(probability, features, missed, self.channels, self.router.hidden.weight)
-        return self.run(checked_values(probability, features), features, missed)
+        return with_checked_values(self.run, probability, features, missed)
 
     def run(self, probability: Tensor, features: Sequence[Tensor], missed: Tensor | None = None) -> RepairResult:
         """`forward` for inputs that are known to be good."""
-        first = self.recover_missed(probability, features, missed)
-        masks, gates, steps = zip(first, *self.complete_and_suppress(first.mask, features), strict=True)
-        return RepairResult(masks[-1], (probability, *masks), gates, steps)
+        recovered, first_gate, first_step = self.recover_missed(probability, features, missed)
+        maps = self.through(Repair.complete_and_suppress, recovered, features)
+        (completed, second_gate, *second), (suppressed, third_gate, *third) = maps[:5], maps[5:]
+        states, gates = (probability, recovered, completed, suppressed), (first_gate, second_gate, third_gate)
+        return RepairResult(suppressed, states, gates, (first_step, Step(None, *second), Step(None, *third)))
 
     def recover_missed(self, mask: Tensor, features: Sequence[Tensor], missed: Tensor | None) -> Outcome:
         """Stage 1, whose decoder runs only for the routed samples."""
@@ -76,25 +84,48 @@ class Repair(nn.Module):
         routed = mask
         if len(rows) < len(mask):
             routed, features = mask[rows], [feature[rows] for feature in features]
-        (decoded,) = self.decode(features, routed, self.recover)
-        area = moments(routed)[:, 0]
-        maps = self.recover(routed, area, decoded, torch.ones_like(area))
+        # In training the number of rows changes from step to step, and each graph would hold its activations.
+        if mask.is_cuda and not torch.is_grad_enabled():
+            maps = StageMaps(*self.through(Repair.recover_all, routed, features))
+        else:
+            maps = self.recover_all(routed, *features)
         step = Step(rows, maps.candidate_logit, maps.gate_logit, None)
         return Outcome(mask.index_copy(0, rows, maps.mask), closed.index_copy(0, rows, maps.gate), step)
 
-    def complete_and_suppress(self, mask: Tensor, features: Sequence[Tensor]) -> list[Outcome]:
-        """Stages 2 and 3. Decoders do not read the mask, so both run first, together."""
+    def recover_all(self, mask: Tensor, *features: Tensor) -> StageMaps:
+        (decoded,) = self.decode(features, mask, self.recover)
+        area = moments(mask)[:, 0]
+        return self.recover(mask, area, decoded, torch.ones_like(area))
+
+    def complete_and_suppress(self, mask: Tensor, *features: Tensor) -> list[Tensor]:
+        """The four maps and the route logit of stage 2, then of stage 3.
+
+        Decoders do not read the mask, so both run first, together.
+        """
         specialists = self.complete, self.suppress
         pooled = self.router.pool(features[-1])
-        outcomes = []
+        results = []
         for index, decoded in enumerate(self.decode(features, mask, *specialists)):
-            summary = moments(mask)
-            route_logit = self.router(pooled, summary)[:, index]
-            maps = specialists[index](mask, summary[:, 0], decoded, route_logit.sigmoid())
+            area, route_logit, sample_gate = self.router.route(pooled, mask, index)
+            maps = specialists[index](mask, area, decoded, sample_gate)
             mask = maps.mask
-            outcomes.append(Outcome(mask, maps.gate, Step(None, maps.candidate_logit, maps.gate_logit, route_logit)))
-        return outcomes
+            results += [*maps, route_logit]
+        return results
 
     def decode(self, features: Sequence[Tensor], mask: Tensor, *specialists: Specialist) -> Sequence[Tensor]:
         decoders = [specialist.decoder.tensors() for specialist in specialists]
         return decode(features, decoders, (mask.shape[2], mask.shape[3]), self.architecture.groups)
+
+    def compile(self, **options: Any) -> None:  # type: ignore[override]
+        """Run the stages as CUDA graphs on a GPU, and through `torch.compile`, given `options`, on a CPU."""
+        self.compiled = Compiled(options)
+
+    def through(self, method: Method, mask: Tensor, features: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self.compiled is None or torch.compiler.is_compiling() or runs_definition(mask):
+            return method(self, mask, *features)
+        return self.compiled(method, self, mask, *features)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        # Graphs would keep the old weights' memory.
+        self.compiled = copy.copy(self.compiled)
+        return super()._apply(*args, **kwargs)

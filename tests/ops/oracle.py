@@ -85,9 +85,9 @@ def differentiate(function, arguments, layout=None):
     return results, torch.autograd.grad(results, tensors(arguments), grads)
 
 
-def exactly(function, arguments):
+def exactly(function, arguments, device="cpu"):
     with fapr.reference():
-        return differentiate(function, on_tensors(lambda tensor: tensor.cpu().double(), arguments))
+        return differentiate(function, on_tensors(lambda tensor: tensor.to(device, torch.float64), arguments))
 
 
 def assert_matches_float64(function, arguments, device, dtype=torch.float32, layout=None, slack=1):

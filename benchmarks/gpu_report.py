@@ -1,0 +1,53 @@
+"""The GPU check's results as Markdown tables: `python benchmarks/gpu_report.py gpu.json`."""
+
+import json
+import math
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+REPAIR_COLUMNS = [
+    "Repair", "eager ms", "torch.compile ms", "default ms", "compiled ms", "speed-up", "floor ms", "launches",
+    "eager MB", "default MB", "compiled MB",
+]  # fmt: skip
+OP_COLUMNS = [
+    "op", "eager µs", "torch.compile µs", "ours µs", "torch.compile, in a graph", "ours, in a graph", "floor",
+    "launches",
+]  # fmt: skip
+
+
+def table(columns: list[str], lines: list[list[Any]]) -> str:
+    def cell(value: Any) -> str:
+        if isinstance(value, float):
+            return "-" if math.isnan(value) else f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+        return str(value)
+
+    return "\n".join(f"| {' | '.join(map(cell, line))} |" for line in [columns, ["---"] * len(columns), *sorted(lines)])
+
+
+def tables(results: dict[str, Any]) -> str:
+    workloads: dict[str, Any] = defaultdict(lambda: defaultdict(lambda: defaultdict(lambda: math.nan)))
+    for row in results["rows"]:
+        workloads[row["workload"]][row["contender"]].update(row)
+    repairs, ops = [], []
+    for workload, rows in workloads.items():
+        eager, peer, ours, compiled = (
+            rows[name] for name in ("eager", "torch.compile", "fapr_fast", "fapr_fast compiled")
+        )
+        if workload.startswith("Repair"):
+            mode = workload.split()[3].replace("training", "tf32")
+            floor = ours["flops"] / results["matmul_flops_per_second"].get(mode, math.nan)
+            times = [1e3 * row["seconds"] for row in (eager, peer, ours, compiled)]
+            memory = [eager["peak_bytes"], ours["peak_bytes"], compiled["peak_bytes"] + compiled["retained_bytes"]]
+            figures = [*times, min(times[1], times[0]) / times[3], 1e3 * floor, len(compiled.get("launches", ()))]
+            repairs.append([workload.removeprefix("Repair "), *figures, *(size / 1e6 for size in memory)])
+        else:
+            times = [row["seconds"] for row in (eager, peer, ours)]
+            times += [peer["device_seconds"], ours["device_seconds"], ours["floor_seconds"]]
+            ops.append([workload, *(1e6 * seconds for seconds in times), len(ours.get("launches", ()))])
+    return f"{table(REPAIR_COLUMNS, repairs)}\n\n{table(OP_COLUMNS, ops)}"
+
+
+if __name__ == "__main__":
+    print(tables(json.loads(Path(sys.argv[1]).read_text())))

@@ -1,0 +1,16 @@
+"""A pytest plugin that takes two costs out of Triton's interpreter, neither of which touches a value."""
+
+import dataclasses
+
+import triton.language as tl
+from triton.runtime import interpreter
+
+from fapr_kernels import common
+
+# It would patch the whole language again on every call of a device function.
+for function in (common.load, tl.zeros):
+    interpreter._patch_lang(function.fn)
+interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
+# It would repeat each integer operation in 64 bits, for an assertion that is off.
+builder = interpreter.interpreter_builder
+builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

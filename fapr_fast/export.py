@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -47,6 +48,8 @@ def export(model: Method, out: str | Path, size: SizeOption = None) -> float:
         raise ValueError(f"the run works at {size_text(working)} and its file takes any image size: leave size out")
     if sum(tensor.nbytes for tensor in model.parameters()) > MAX_BYTES:
         raise ValueError("the weights cannot be exported: one ONNX file holds at most 2 GB")
+    # Otherwise ONNX Runtime reports its use over the network.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require(package)
     model = copy.deepcopy(model).to("cpu", torch.float32).eval().requires_grad_(False)
@@ -136,7 +139,7 @@ def _quiet() -> Iterator[None]:
 
 def _cause(error: BaseException) -> str:
     """The operator that failed, or else the first line of the innermost error."""
-    if operator := re.search(r"target=torch\.ops\.([\w.]+)", str(error)):
+    if operator := re.search(r"target=torch\.ops\.(\w+\.\w+)", str(error)):
         return f"the operator {operator[1]} has no ONNX form"
     return str(error).strip().partition("\n")[0] if error.__cause__ is None else _cause(error.__cause__)
 

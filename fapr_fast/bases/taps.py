@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from fapr_fast.bases.layout import Layout
 from fapr_fast.bases.snapshot import tensors_in
+from fapr_fast.ops.backends import reference
 
 INPUT, FUNCTION = ":input", "()"
 
@@ -118,7 +119,10 @@ def run_tapped(network: nn.Module, inputs: Tensor, taps: Sequence[Tap]) -> tuple
     capture = _Capture([tap.site for tap in taps])
     outer, _running.capture = _running.capture, capture
     try:
-        with _Functions(capture) if watches_functions else nullcontext():
+        with ExitStack() as stack:
+            if watches_functions:
+                stack.enter_context(reference())  # as in the trace that numbered the calls
+                stack.enter_context(_Functions(capture))
             output = network(inputs)
     finally:
         _running.capture = outer

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fapr_fast.bases.snapshot import tensors_in
 from fapr_fast.bases.taps import INPUT, Site, arguments_of, function_place, may_be_maps
+from fapr_fast.ops.backends import reference
 
 CHANNELS_FIRST = {"conv2d()", "conv_transpose2d()", "batch_norm()", "group_norm()", "instance_norm()"}
 CHANNELS_LAST = {"linear()", "layer_norm()", "rms_norm()"}
@@ -58,7 +59,8 @@ class Trace(TorchFunctionMode):
                 if name:
                     hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(partial(self._leave, name)))
-            with self:
+            # Our own fused ops would hide their layers.
+            with self, reference():
                 self.tensors = tensors_in(network(inputs))
         for value in self.values:
             value.sites = {self._plainest(site): nesting for site, nesting in value.sites.items()}

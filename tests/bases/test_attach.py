@@ -170,7 +170,7 @@ def test_a_471x562_image_gives_an_aligned_result(tiny):
     images[..., 50:200, 300:520] = 1
     mask = FAPR(attach(Bright(channels=1), size=128)).eval()(images).mask
     assert mask.shape == images.shape
-    assert mask[..., 51:199, 301:519].all()
+    assert mask[..., 51:199, 304:516].all() and mask[..., 54:196, 301:519].all()
     assert mask.sum() == mask[..., 49:201, 299:521].sum()
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fapr_fast import attach
+from fapr_fast.bases import UKAN
 from fapr_fast.bases.snapshot import tensors_in
 
 
@@ -226,6 +227,12 @@ def test_torchvision():
 
     base, _ = check_base(lraspp_mobilenet_v3_large(weights_backbone=None, num_classes=1), (50, 70))
     assert base.channels == (16, 24, 40, 960)
+
+
+def test_a_wrapped_ukan_shows_the_papers_pyramid():
+    network, images = UKAN((32, 40, 48)).eval(), torch.rand(2, 3, 64, 64)
+    features = attach(nn.Sequential(nn.Identity(), network), size=64)(images).features
+    torch.testing.assert_close(list(features), network.logits_and_pyramid(images)[1])
 
 
 def test_errors_list_the_candidates():

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import importlib.util
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -21,8 +20,7 @@ def build_parser() -> Parser:
     parser = Parser(prog="fapr", description="Repair the masks of a frozen segmentation model.")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for command in COMMANDS:
-        if importlib.util.find_spec(f"{__name__}.{command}"):  # until every command has landed
-            importlib.import_module(f"{__name__}.{command}").add_parser(subparsers)
+        importlib.import_module(f"{__name__}.{command}").add_parser(subparsers)
     return parser
 
 

@@ -1,6 +1,7 @@
 """`fapr fit`."""
 
 import argparse
+import inspect
 from pathlib import Path
 
 from fapr_fast.cli.base_options import add_base_options, open_base_from
@@ -40,7 +41,9 @@ def run(args: argparse.Namespace) -> None:
     from fapr_fast.training import Recipe, fit
 
     method, settings = method_named(args.method), settings_from(args)
-    options = dict(args.option) | ({"preset": args.preset} if args.preset else {})
+    options = dict(args.option)
+    if args.preset and "preset" in inspect.signature(method).parameters:  # a method without weights has none
+        options["preset"] = args.preset
     cases = cases_from(args.cases, args)
     torch.manual_seed(Recipe.of(settings).seed)
     model = method(open_base_from(args), **options)

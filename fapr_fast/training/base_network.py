@@ -82,7 +82,9 @@ def train_base(
         session.say(
             f"Training {arch} on {len(dataset.train)} cases at {size}x{size}\nDevice: {chosen}, {recipe.precision}"
         )
-        history = Loop(NetworkTask(network).to(chosen), dataset, dataset.train, checkpoint).run()
+        # BatchNorm cannot learn from a last batch of one scan, so that scan gets company.
+        examples = dataset.train + dataset.train[: len(dataset.train) % recipe.batch_size == 1]
+        history = Loop(NetworkTask(network).to(chosen), dataset, examples, checkpoint).run()
         network.cpu()
         if checkpoint and session.rank == 0:
             with checkpoint.publishing() as folder:

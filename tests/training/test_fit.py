@@ -182,7 +182,9 @@ def test_flags_override_a_settings_file_and_the_run_repeats_from_its_record(toy,
     assert len({runs.read_record(tmp_path / name)["weights_sha256"] for name in ("first", "again")}) == 1
 
 
-@pytest.mark.parametrize("method", [["threshold"], ["causalbridgenet", "--option", "width=8"]], ids=str)
+@pytest.mark.parametrize(
+    "method", [["threshold", "--preset", "compact"], ["causalbridgenet", "--option", "width=8"]], ids=str
+)
 def test_baselines_are_fitted_and_stored(toy, table, cases, tmp_path, method):
     arguments = ["fit", str(table), "--base", toy.spec, "--out", str(tmp_path / "run"), "--epochs", "1"]
     assert main([*arguments, "--method", *method]) == 0
@@ -203,8 +205,8 @@ def test_a_command_line_error_is_one_line_and_writes_nothing(toy, table, tmp_pat
 
 def test_train_base_writes_a_base_that_scores_as_reported(table, cases, tmp_path):
     arguments = ["train-base", str(table), "--out", str(tmp_path / "base"), "--widths", "16,16,16", "--size", "32"]
-    assert main([*arguments, "--epochs", "2"]) == 0
-    assert main([*arguments, "--epochs", "2", "--resume"]) == 0
+    arguments += ["--epochs", "2", "--batch-size", "11"]  # leaves one of the twelve scans over
+    assert main(arguments) == main([*arguments, "--resume"]) == 0
     recipe = json.loads((tmp_path / "base" / "training.json").read_text())["recipe"]
     assert (recipe["learning_rate"], recipe["learning_rate"] * recipe["rate_factor"]) == (1e-4, 1e-2)
     with (tmp_path / "base" / "history.csv").open() as file:

@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+import fapr_fast as fapr
+from fapr_fast.data import load_image
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("settings", [{}, {"precision": "bf16"}, {"precision": "fp16", "augment": True}], ids=str)
+def test_fit_learns_on_the_gpu_and_hands_the_model_back(toy, fitted, tmp_path, capsys, settings):
+    model = toy.model()
+    report = fapr.fit(model, fitted.cases, tmp_path / "run", epochs=6, **settings)
+    assert "Device: cuda" in capsys.readouterr().out and report.dice > report.base_dice
+    images = load_image(fitted.cases[0])[None]
+    on_gpu = fapr.load(tmp_path / "run", toy.base()).cuda()(images.cuda())
+    torch.testing.assert_close(on_gpu.states[3].cpu(), model(images).states[3], atol=0.02, rtol=0)

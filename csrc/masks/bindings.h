@@ -4,7 +4,7 @@
 //   pack<kEntropy>(shape, pixels, take)   take(site, word, summed entropy) for every word
 //   each_word(shape, visit)               visit(site) for every word, concurrently
 //   reduce<Sum>(shape, add, parts, use)   add(sum, site) over each mask, then use(sum, n, part) for each part
-//   unpack(planes, painter, out)          writes painter.value(site, bit) for every pixel
+//   unpack(planes, painter, out)          writes painter.flat for every pixel, then lets it paint_edges
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -116,13 +116,10 @@ class Column {
         flip_(background ? kFull : 0),
         inside_(window_of(planes.shape.inside(at.i - 1), planes.shape.inside(at.i), planes.shape.inside(at.i + 1))) {}
 
+  SHARED Window inside() const { return inside_; }
+  SHARED Window row(int offset) const { return either(offset, offset); }
   // The union of the rows `distance` above and below.
-  SHARED Window rows(int distance) const {
-    const Word* up = centre_ - least(distance, above_) * stride_;
-    const Word* down = centre_ + least(distance, below_) * stride_;
-    auto both = [&](int i) { return (up[i] ^ flip_) | (down[i] ^ flip_); };
-    return window_of(both(left_), both(0), both(right_)) & inside_;
-  }
+  SHARED Window rows(int distance) const { return either(-least(distance, above_), least(distance, below_)); }
 
   // Each row joins when as many spreads are left as the disc is wide there, so the cost is linear in the radius.
   SHARED Word within_disc(int radius) const {
@@ -143,6 +140,12 @@ class Column {
   }
 
  private:
+  SHARED Window either(int first, int second) const {
+    const Word *a = centre_ + first * stride_, *b = centre_ + second * stride_;
+    auto word = [&](int i) { return (a[i] ^ flip_) | (b[i] ^ flip_); };
+    return window_of(word(left_), word(0), word(right_)) & inside_;
+  }
+
   const Word* centre_;
   int stride_, above_, below_, left_, right_;
   Word flip_;

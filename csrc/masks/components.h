@@ -128,11 +128,8 @@ struct Largest {
 };
 
 struct Flags {
-  Planes planes;
-
   SHARED uint8_t flat(int64_t, bool foreground) const { return foreground; }
-  SHARED Word edge(Site) const { return 0; }
-  SHARED uint8_t value(Site at, int bit) const { return planes[at] >> bit & 1; }
+  SHARED void paint_edges(Site, Word, uint8_t*) const {}
 };
 
 inline int64_t largest_component_scratch_bytes(Shape shape) {
@@ -156,7 +153,7 @@ void largest_component(const Device& device, Shape shape, const Pixel* pixels, u
     forest.each_run(at, [&](int id, Word run) { kept |= forest.root(at.n, id) == winners[at.n] ? run : 0; });
     forest.planes[at] = kept;
   });
-  device.unpack(forest.planes, Flags{forest.planes}, out);
+  device.unpack(forest.planes, Flags{}, out);
 }
 
 }  // namespace masks

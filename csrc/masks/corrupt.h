@@ -26,6 +26,25 @@ SHARED inline Word reshape(Planes truth, Site at, const Plan& plan) {
   return word & truth.shape.inside(at.i);
 }
 
+// For each of 64 columns, a count from 0 to 15. Word k holds bit k of every count.
+struct ColumnCounts {
+  Word digits[4] = {};
+
+  SHARED void add(Word row) {
+    for (Word& digit : digits) {
+      const Word carry = digit & row;
+      digit ^= row;
+      row = carry;
+    }
+  }
+
+  SHARED int total(Word columns) const {
+    int sum = 0;
+    for (int k = 0; k < 4; ++k) sum += count_bits(digits[k] & columns) << k;
+    return sum;
+  }
+};
+
 // The probabilities of a hard mask: a box blur that leaves each pixel on its own side of one half.
 struct Softened {
   Planes hard;
@@ -36,27 +55,31 @@ struct Softened {
     return foreground ? 1 - doubt : doubt;
   }
 
-  // The pixels that may not be `flat`.
-  SHARED Word edge(Site at) const {
+  // Overwrites those of the word's `chosen` pixels that are near an edge.
+  SHARED void paint_edges(Site at, Word chosen, float* pixels) const {
     const int radius = plans[at.n].softness;
-    if (!plans[at.n].extent.grown(radius).meets(at)) return 0;
-    const Word near_foreground = Column(hard, at, false).within_square(radius);
-    return near_foreground ? near_foreground & Column(hard, at, true).within_square(radius) : 0;
-  }
+    if (!plans[at.n].extent.grown(radius).meets(at)) return;
+    const Column column(hard, at, false);
+    Word edge = chosen & column.within_square(radius);
+    if (edge) edge &= Column(hard, at, true).within_square(radius);
 
-  SHARED float value(Site at, int bit) const {
-    const int radius = plans[at.n].softness, x = at.i * kWordBits + bit, stride = hard.shape.row_words();
-    const int top = most(at.y - radius, 0), rows = least(at.y + radius, hard.shape.height - 1) - top + 1;
-    const int left = most(x - radius, 0), columns = least(x + radius, hard.shape.width - 1) - left + 1;
-    const int offset = left % kWordBits;
-    const Word ones = (Word{1} << columns) - 1, here = ones << offset, next = ones >> 1 >> (63 - offset);
-    const Word* row = &hard[{at.n, top, left / kWordBits}];
-    int covered = 0;
-    // The two parts of a window that straddles words lie at opposite ends, so one count serves both.
-    for (int r = 0; r < rows; ++r, row += stride) covered += count_bits((row[0] & here) | (row[next != 0] & next));
-    const bool foreground = hard[at] >> bit & 1;
-    const float blurred = float(covered) / float(rows * columns), limit = flat(at.n, foreground);
-    return foreground ? least(most(blurred, 17.0f / 32), limit) : most(least(blurred, 15.0f / 32), limit);
+    const int above = least(radius, at.y), below = least(radius, hard.shape.height - 1 - at.y);
+    const float floors[2] = {flat(at.n, false), 17.0f / 32}, ceilings[2] = {15.0f / 32, flat(at.n, true)};
+    const Word word = hard[at], square = span(16 - radius, 16 + radius);
+    // Half a word at a time, so that the 16 columns on either side fit in a word too.
+    for (int start = 0; start < kWordBits; start += 32) {
+      Word rest = uint32_t(edge >> start);
+      if (!rest) continue;
+      ColumnCounts counts;
+      for (int offset = -above; offset <= below; ++offset) counts.add(Word(column.row(offset) >> (start + 16)));
+      const Word inside = Word(column.inside() >> (start + 16));
+      for (; rest; rest &= rest - 1) {
+        const Word columns = square << first_bit(rest) & inside;
+        const int bit = start + first_bit(rest), side = word >> bit & 1;
+        const float blurred = float(counts.total(columns)) / float((above + below + 1) * count_bits(columns));
+        pixels[bit] = least(most(blurred, floors[side]), ceilings[side]);
+      }
+    }
   }
 };
 

@@ -1,6 +1,4 @@
 // The CPU device: OpenMP over bands of rows, compiled for the baseline and for AVX2.
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <array>
 
@@ -63,15 +61,6 @@ void unpack_word(Word word, Pixel background, Pixel foreground, Pixel* pixels) {
   }
 }
 
-// A large result is fresh from the kernel, and faulting it in by small pages costs more than computing it.
-void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t first = (uintptr_t(start) + kHugePage - 1) & -kHugePage, end = (uintptr_t(start) + bytes) & -kHugePage;
-  if (bytes >= 4 * kHugePage) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
-}
-
 struct Cpu {
   int threads;
   uintptr_t avx2;
@@ -125,14 +114,12 @@ struct Cpu {
 
   template <class Painter, class Pixel>
   void unpack(Planes planes, Painter painter, Pixel* out) const {
-    prefer_huge_pages(out, planes.shape.first_pixel({planes.shape.count, 0, 0}) * sizeof(Pixel));
     each_word(planes.shape, [=](Site at) {
       const int count = planes.shape.pixels_in(at.i);
       Pixel *pixels = out + planes.shape.first_pixel(at), padded[kWordBits];
       unpack_word(planes[at], painter.flat(at.n, false), painter.flat(at.n, true), count < kWordBits ? padded : pixels);
       if (count < kWordBits) std::copy_n(padded, count, pixels);
-      for (Word rest = painter.edge(at) & planes.shape.inside(at.i); rest; rest &= rest - 1)
-        pixels[first_bit(rest)] = painter.value(at, first_bit(rest));
+      painter.paint_edges(at, planes.shape.inside(at.i), pixels);
     });
   }
 };

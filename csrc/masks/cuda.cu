@@ -69,13 +69,15 @@ struct UnpackWord {
   Pixel* out;
 
   __device__ void operator()(Site at, int lane) const {
-    const Word word = planes[at], edge = painter.edge(at);
+    const Word word = planes[at];
     Pixel* pixels = out + planes.shape.first_pixel(at);
     for (int bit = lane; bit < planes.shape.pixels_in(at.i); bit += kUnpackLanes)
-      pixels[bit] = edge >> bit & 1 ? painter.value(at, bit) : painter.flat(at.n, word >> bit & 1);
+      pixels[bit] = painter.flat(at.n, word >> bit & 1);
+    // A thread overwrites only its own pixels, so the two writes cannot race.
+    painter.paint_edges(at, Word{0x0101010101010101} << lane & planes.shape.inside(at.i), pixels);
   }
 
-  // Eight floats fill a memory sector; more lanes would only repeat `edge`.
+  // Eight floats fill a memory sector; more lanes would only repeat the search for edges.
   static constexpr int kUnpackLanes = 8;
 };
 

@@ -16,7 +16,7 @@ from fapr_fast.ops.mask_extension import MaskKernel, check_mask, foreground, lau
 
 MODES = ("miss", "under", "over", "jitter")
 MAX_RADIUS = 32
-MAX_SOFTNESS = 15
+MAX_SOFTNESS = 7
 MAX_STRENGTH = 100
 _DISCS = 12
 _PLAN_COLUMNS = 5 + 4 * _DISCS + 4
@@ -132,15 +132,28 @@ def corrupt(
     return _native(readable(truth), *_options(seed, mode, strength, max_radius, max_softness))
 
 
-def _register(op: str, empty: Callable[[Tensor], Tensor]) -> MaskKernel:
+def _register(op: str, empty: Callable[[Tensor], Tensor], fake: Callable[[Tensor], Tensor]) -> MaskKernel:
     return MaskKernel(
         f"{op}(Tensor truth, SymInt seed, int mode, float strength, int max_radius, int max_softness) -> Tensor",
         lambda truth, *options: launch(op, empty(truth), (truth,), truth.itemsize == 1, options),
-        lambda truth, *options: empty(truth),
+        lambda truth, *options: fake(truth),
     )
 
 
-_plan = _register("plan", lambda truth: truth.new_empty(truth.shape[0], _PLAN_COLUMNS, dtype=torch.int32))
-_native = _register(
-    "corrupt", lambda truth: torch.empty_like(truth, dtype=torch.float32, memory_format=torch.contiguous_format)
-)
+def _empty_plan(truth: Tensor) -> Tensor:
+    return truth.new_empty(truth.shape[0], _PLAN_COLUMNS, dtype=torch.int32)
+
+
+def _empty_maps(truth: Tensor) -> Tensor:
+    return torch.empty_like(truth, dtype=torch.float32, memory_format=torch.contiguous_format)
+
+
+def _cheap_maps(truth: Tensor) -> Tensor:
+    # Faulting fresh pages in costs more than the op. NumPy reuses freed blocks more often, and asks for huge pages.
+    if truth.is_cpu and truth.numel() > 2**17:
+        return torch.from_numpy(np.empty(truth.shape, np.float32))
+    return _empty_maps(truth)
+
+
+_plan = _register("plan", _empty_plan, _empty_plan)
+_native = _register("corrupt", _cheap_maps, _empty_maps)

@@ -34,7 +34,7 @@ def with_scipy(truth, keep, radius, softness, doubt, disc_count, discs):
     seed=st.integers(0, 2**64 - 1),
     strength=st.sampled_from([0.1, 1, 4, 100]),
     max_radius=st.sampled_from([1, 9, 32]),
-    max_softness=st.sampled_from([0, 3, 15]),
+    max_softness=st.sampled_from([0, 3, 7]),
 )
 def test_matches_scipy_and_the_definition(device, lesions, noise, height, width, density, seed, **options):
     truth = lesions(6, height, width, seed) if density is None else noise(6, height, width, density, seed) >= 0.5
@@ -125,7 +125,7 @@ def test_a_seed_fixes_the_result_on_every_device_whatever_else_is_in_the_batch(l
         ({"seed": 0.5}, TypeError),
         ({"strength": float("nan")}, ValueError),
         ({"max_radius": 33}, ValueError),
-        ({"max_softness": 16}, ValueError),
+        ({"max_softness": 8}, ValueError),
     ],
 )
 def test_bad_options_are_named(options, error):

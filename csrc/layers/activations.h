@@ -10,27 +10,28 @@ INLINE Vec polynomial(Vec x, float lowest, Rest... rest) {
   else return polynomial(x, rest...) * x + lowest;
 }
 
-// P(Z > t) for a standard normal Z and 0 <= t <= 6, within 3e-6. The tail's eighth root is smooth enough
-// for a minimax quintic, so this needs neither an exponential nor a division.
+// P(Z > t) for a standard normal Z and 0 <= t <= 6, within 5e-7. The tail's eighth root is smooth enough
+// for a short minimax polynomial, so this needs neither an exponential nor a division.
 INLINE Vec normal_tail(Vec t) {
-  Vec q = polynomial(t, 0.91700464f, -0.091482900f, -0.031762056f, -0.0010583809f, 0.0019167021f, -0.00018741266f);
+  Vec q = polynomial(t, 0.917004086f, -0.0914601184f, -0.0319081932f, -0.000727728464f, 0.00157918115f,
+                     -1.86136471e-05f, -4.01236172e-05f, 3.59912527e-06f);
   q *= q, q *= q;
   return q * q;
 }
 
 INLINE Vec tail_distance(Vec x) { return min(abs(x), splat(6)); }
 
-// The erf form of GELU, within 3e-6.
+// The erf form of GELU, within 1e-6.
 INLINE Vec gelu(Vec x) {
   Vec t = tail_distance(x);
   return max(Vec{}, x) - t * normal_tail(t);
 }
 
-// Its derivative, within 5e-6.
+// Its derivative, within 1e-6.
 INLINE Vec gelu_slope(Vec x) {
   Vec t = tail_distance(x);
-  Vec left = normal_tail(t) * polynomial(t, 0.99998945f, -0.79780883f, -0.63619924f, -0.11158390f, 0.023534190f,
-                                         -0.0033283054f, 0.00025760435f);
+  Vec left = normal_tail(t) * polynomial(t, 1.00000134f, -0.797963262f, -0.63591034f, -0.111314893f, 0.0226976273f,
+                                         -0.00280505128f, 0.00015970351f);
   return x > 0 ? 1 - left : left;
 }
 

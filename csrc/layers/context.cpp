@@ -1,8 +1,11 @@
 #include "context.h"
 
 #include <limits>
+#include <numeric>
 
 #include "activations.h"
+#include "band.h"
+#include "strip.h"
 
 namespace fapr {
 namespace {
@@ -32,37 +35,6 @@ void collect(const Strip& strip, const float* grad, const float* places, Index r
 
 }  // namespace
 
-void load_mask_and_band(const Strip& strip, const View& map, Index radius, Index reach, float* mask, float* band, Index spare) {
-  float *highs = strip.plane(spare), *lows = strip.plane(spare + 1);
-  const Index pitch = strip.pitch;
-  strip.load(map, 0, radius + reach, mask);
-  // `max` and `min` pass over a NaN in their first argument, so NaN stands for a pixel to ignore.
-  constexpr float ignored = std::numeric_limits<float>::quiet_NaN();
-  strip.fill_outside(radius + reach, ignored, mask);
-  auto sweep = [&](auto radius) {
-    auto extremes = [=](const float* high, const float* low, Index step) INLINE_LAMBDA {
-      Vec most = load(high), least = load(low);
-      for (Index k = 1; k <= radius; ++k) {
-        most = max(load(high - k * step), max(load(high + k * step), most));
-        least = min(load(low - k * step), min(load(low + k * step), least));
-      }
-      return std::pair{most, least};
-    };
-    strip.each(reach, [=](Index at) INLINE_LAMBDA {
-      auto [most, least] = extremes(mask + at, mask + at, pitch);
-      store(highs + at, most), store(lows + at, least);
-    });
-    for (float* plane : {highs, lows}) std::fill_n(plane - reach * pitch - radius, Index(radius), ignored);
-    strip.each(reach, [=](Index at) INLINE_LAMBDA {
-      auto [most, least] = extremes(highs + at, lows + at, 1);
-      store(band + at, most - least);
-    });
-  };
-  // The default radius is worth unrolling.
-  if (radius == 2) sweep(std::integral_constant<Index, 2>{});
-  else sweep(radius);
-}
-
 void moments(const View& mask, float* means, int threads) {
   std::vector<float> sums(mask.samples * mask.height * 3);
   share_out(threads, mask.samples * mask.height, [&](int, Range range) {
@@ -90,21 +62,32 @@ void moments(const View& mask, float* means, int threads) {
 
 void context(const View& mask, Index radius, const View& maps, int threads) {
   maps.expect_writes();
-  std::vector<float> means(3 * mask.samples);
-  moments(mask, means.data(), threads);
-  Strip::cover(mask, radius, 2 + band_planes, threads, [&](int, const Strip& strip) {
-    float *values = strip.plane(0), *band = strip.plane(1);
-    load_mask_and_band(strip, mask, radius, 0, values, band, 2);
-    const Vec area = splat(means[3 * strip.sample]);
-    maps.typed([&](auto* all) {
-      const Index width = strip.width, plane = maps.channel_stride;
-      for (Index y = strip.rows.begin, at = 0; y < strip.rows.end; ++y, at += strip.pitch) {
-        auto* to = all + maps.offset(strip.sample, 0, y);
-        for (Index x = 0; x < width; x += L) {
-          const Vec value = load(values + at + x);
-          store(to + x, value, width - x), store(to + plane + x, load(band + at + x), width - x);
-          store(to + 2 * plane + x, uncertainty(value), width - x), store(to + 3 * plane + x, area, width - x);
-        }
+  const Index height = mask.height, plane = mask.pixels(), scratch_size = Band::scratch_for(mask) + round_up(mask.width, 16);
+  Buffer scratch(threads * scratch_size / L);
+  std::vector<float> row_sums(mask.samples * height);
+  maps.typed([&](auto* all) {
+    share_out(threads, mask.samples * height, [&](int part, Range range) {
+      float* values = floats(scratch.data()) + part * scratch_size;
+      const Band band(mask, radius, values + round_up(mask.width, 16));
+      for (Index row = range.begin; row < range.end; ++row) {
+        const Index n = row / height, y = row % height;
+        auto* to = all + maps.offset(n, 0, y);
+        // One map at a time: they can lie a power of two apart, where interleaved stores evict each other.
+        Vec sum{};
+        band.row(n, y, [=](Index x, auto lanes, Vec value, Vec spread) INLINE_LAMBDA {
+          store(values + x, value), store(to + plane + x, spread, lanes);
+        });
+        for_each_vector(mask.width, [=, &sum](Index x, auto lanes) INLINE_LAMBDA { store(to + x, load(values + x), lanes), sum += load(values + x); });
+        for_each_vector(mask.width, [=](Index x, auto lanes) INLINE_LAMBDA { store(to + 2 * plane + x, uncertainty(load(values + x)), lanes); });
+        row_sums[row] = total(sum);
+      }
+    });
+    share_out(threads, mask.samples * height, [&](int, Range range) {
+      for (Index n = range.begin / height; n * height < range.end; ++n) {
+        const Vec area = splat(std::reduce(&row_sums[n * height], &row_sums[n * height] + height, 0.0) / plane);
+        const Range rows{std::max<Index>(range.begin - n * height, 0), std::min(range.end - n * height, height)};
+        auto* to = all + maps.offset(n, 3, rows.begin);
+        for_each_vector(rows.size() * mask.width, [=](Index at, auto lanes) INLINE_LAMBDA { store(to + at, area, lanes); });
       }
     });
   });

@@ -46,12 +46,16 @@ struct Weight : Elements {
  private:
   void load_stored(Range out, Range in, FilterBlock& block) const {
     typed([&](auto* all) {
-      const Index stride = inputs * 9;
+      // The block that is read next lies along the rows or, transposed, down them.
+      const Index stride = inputs * 9, next = transposed ? L * stride : L * 9;
       auto* from = all + out.begin * stride + in.begin * 9;
       auto copy = [&](auto value) INLINE_LAMBDA {
         for (int at = 0; at < L * 9; at += L) {
           Vec square[L];
-          UNROLL for (int lane = 0; lane < L; ++lane) square[lane] = value(lane, at);
+          UNROLL for (int lane = 0; lane < L; ++lane) {
+            square[lane] = value(lane, at);
+            __builtin_prefetch(from + lane * stride + at + next, 0, 2);
+          }
           transpose(square);
           UNROLL for (int lane = 0; lane < L; ++lane) block[at + lane] = square[lane];
         }

@@ -1,7 +1,6 @@
 #include "gated_update.h"
 
 #include <numeric>
-#include <tuple>
 
 #include "activations.h"
 
@@ -26,9 +25,11 @@ void for_each_piece(const View& shape, int threads, Work work) {
 }
 
 template <class T>
-auto maps_of(const Update& update) {
-  return std::tuple{static_cast<T*>(update.mask.data), static_cast<T*>(update.candidate.data), static_cast<T*>(update.pixel_gate.data)};
-}
+struct Maps {
+  explicit Maps(const Update& update)
+      : mask(static_cast<T*>(update.mask.data)), candidate(static_cast<T*>(update.candidate.data)), gate(static_cast<T*>(update.pixel_gate.data)) {}
+  T *mask, *candidate, *gate;
+};
 
 }  // namespace
 
@@ -36,11 +37,13 @@ void gated_update(const Update& inputs, const View& updated, int threads) {
   updated.expect_writes();
   updated.typed([&]<class T>(T* result) {
     for_each_piece(updated, threads, [&](Index, Index n, Range range) {
-      const auto [mask, candidate, gate] = maps_of<T>(inputs);
+      const Maps<T> in(inputs);
       const float opening = inputs.sample_gate[n];
       T* const to = result;
-      for (Index at = range.begin, left = range.size(); left > 0; at += L, left -= L)
-        store(to + at, blend(load(mask + at, left), load(candidate + at, left), opening * load(gate + at, left)), left);
+      for_each_vector(range.size(), [=](Index step, auto lanes) INLINE_LAMBDA {
+        const Index at = range.begin + step;
+        store(to + at, blend(load(in.mask + at, lanes), load(in.candidate + at, lanes), opening * load(in.gate + at, lanes)), lanes);
+      });
     });
   });
 }
@@ -52,16 +55,16 @@ void gated_update_backward(const View& grad, const Update& inputs, const Update&
   std::vector<double> sums(grad.samples * pieces);
   grad.typed([&]<class T>(T* incoming) {
     for_each_piece(grad, threads, [&](Index item, Index n, Range range) {
-      const auto [mask, candidate, gate] = maps_of<T>(inputs);
-      const auto [grad_mask, grad_candidate, grad_gate] = maps_of<T>(grads);
+      const Maps<T> in(inputs), out(grads);
       const float opening = inputs.sample_gate[n];
       Vec sum{};
-      for (Index at = range.begin, left = range.size(); left > 0; at += L, left -= L) {
-        const Vec outer = load(incoming + at, left), pixel = load(gate + at, left);
-        const Vec pull = outer * (load(candidate + at, left) - load(mask + at, left)), moved = outer * (opening * pixel);
-        store(grad_mask + at, outer - moved, left), store(grad_candidate + at, moved, left), store(grad_gate + at, pull * opening, left);
+      for_each_vector(range.size(), [=, &sum](Index step, auto lanes) INLINE_LAMBDA {
+        const Index at = range.begin + step;
+        const Vec outer = load(incoming + at, lanes), pixel = load(in.gate + at, lanes);
+        const Vec pull = outer * (load(in.candidate + at, lanes) - load(in.mask + at, lanes)), moved = outer * (opening * pixel);
+        store(out.mask + at, outer - moved, lanes), store(out.candidate + at, moved, lanes), store(out.gate + at, pull * opening, lanes);
         sum += pull * pixel;
-      }
+      });
       sums[item] = total(sum);
     });
   });

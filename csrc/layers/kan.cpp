@@ -10,26 +10,30 @@ namespace {
 
 constexpr int splines = 8, active = 4;
 // The weights from one chunk of inputs to one panel of outputs stay in the first-level cache.
-constexpr int chunk = 16, panel = 32, panel_vectors = panel / L, token_group = 12 / panel_vectors;
-constexpr Index most_tokens = 132;
+constexpr int chunk = 16, panel = 32, panel_vectors = panel / L, token_group = 8 / panel_vectors;
+constexpr Index most_tokens = 264;
 
-// One token's basis functions, over one chunk.
+// One token's basis functions, over one chunk. Slot j holds the active spline whose number is j modulo 4.
 struct alignas(64) Basis {
   float silu[chunk], spline[active][chunk];
-  int32_t offset[chunk];  // in floats, of the first active spline's row of weights
+  int32_t offset[active][chunk];  // in floats, of the spline's row of weights
 
-  INLINE void fill(const float* inputs, Index count) {
+  // Lowers `lowest` to the first active spline.
+  INLINE void fill(const float* inputs, Index count, Vec& lowest) {
     UNROLL for (int at = 0; at < chunk; at += L) {
       const Vec x = load(inputs + at, count - at);
       store(silu + at, x * sigmoid(x));
       // In knot steps, spline j peaks at j - 3.5. The order of max's arguments sends NaN to row 0.
-      const Ints first = __builtin_convertvector(min(max(x * 2.5f + 2.5f, Vec{}), splat(splines - active)), Ints);
-      const Vec peak = __builtin_convertvector(first, Vec) - 3.5f;
+      const Vec position = min(max(x * 2.5f + 2.5f, Vec{}), splat(splines - active));
+      const Ints first = __builtin_convertvector(position, Ints);
+      lowest = min(lowest, position);
       UNROLL for (int j = 0; j < active; ++j) {
-        const Vec outer = max(Vec{}, 2 - abs(x * 2.5f - (peak + float(j)))), inner = max(Vec{}, outer - 1);
+        const Ints number = first + ((j - first) & (active - 1));
+        const Vec peak = __builtin_convertvector(number, Vec) - 3.5f;
+        const Vec outer = max(Vec{}, 2 - abs(x * 2.5f - peak)), inner = max(Vec{}, outer - 1);
         store(spline[j] + at, (outer * outer * outer - 4 * inner * inner * inner) * (1.0f / 6));
+        write(offset[j] + at, number * panel);
       }
-      write(offset + at, first * panel);
     }
   }
 };
@@ -65,21 +69,32 @@ struct alignas(64) PanelWeights {
   }
 };
 
-template <int Tokens>
+// Loads bound this loop, so a row that all tokens need is loaded once. That is SiLU's and, for inputs that
+// ReLU has made non-negative, those of splines 4 and 5: the first `Shared` slots.
+template <int Tokens, int Shared>
 INLINE void accumulate(const Basis* basis, const PanelWeights& weights, Vec* sums, bool first) {
   Tile<Tokens, panel_vectors> tile;
   tile.clear();
-  _Pragma("GCC unroll 1") for (int input = 0; input < chunk; ++input) {
-    UNROLL for (int token = 0; token < Tokens; ++token) {
-      const Vec silu = splat(basis[token].silu[input]);
-      UNROLL for (int vector = 0; vector < panel_vectors; ++vector) tile.sums[token][vector] += silu * weights.base[input][vector];
+  auto add_shared = [&](const Vec* row, auto value_of) INLINE_LAMBDA {
+    Vec values[Tokens];
+    UNROLL for (int token = 0; token < Tokens; ++token) values[token] = splat(value_of(basis[token]));
+    UNROLL for (int vector = 0; vector < panel_vectors; ++vector) {
+      Vec weight = row[vector];
+#ifdef __AVX2__
+      asm("" : "+v"(weight));  // or the compiler loads it again for each token
+#endif
+      UNROLL for (int token = 0; token < Tokens; ++token) tile.sums[token][vector] += values[token] * weight;
     }
-    const float* rows[Tokens];
-    UNROLL for (int token = 0; token < Tokens; ++token) rows[token] = floats(weights.spline[input * splines]) + basis[token].offset[input];
-    UNROLL for (int j = 0; j < active; ++j)
+  };
+  _Pragma("GCC unroll 1") for (int input = 0; input < chunk; ++input) {
+    add_shared(weights.base[input], [&](const Basis& own) INLINE_LAMBDA { return own.silu[input]; });
+    UNROLL for (int j = 0; j < Shared; ++j)
+      add_shared(weights.spline[input * splines + active + j], [&](const Basis& own) INLINE_LAMBDA { return own.spline[j][input]; });
+    UNROLL for (int j = Shared; j < active; ++j)
       UNROLL for (int token = 0; token < Tokens; ++token) {
+        const float* row = floats(weights.spline[input * splines]) + basis[token].offset[j][input];
         const Vec value = splat(basis[token].spline[j][input]);
-        UNROLL for (int vector = 0; vector < panel_vectors; ++vector) tile.sums[token][vector] += value * load(rows[token] + j * panel + vector * L);
+        UNROLL for (int vector = 0; vector < panel_vectors; ++vector) tile.sums[token][vector] += value * load(row + vector * L);
       }
   }
   tile.each([&](int token, int vector, Vec sum) INLINE_LAMBDA {
@@ -92,13 +107,16 @@ INLINE void accumulate(const Basis* basis, const PanelWeights& weights, Vec* sum
 void kan_layer(const float* x, Index channels, Index all_tokens, Range tokens, const KanWeights& weights, Basis* basis, Vec* sums) {
   PanelWeights packed;
   for (Index input = 0; input < channels; input += chunk) {
-    for (Index token = 0; token < tokens.size(); ++token) basis[token].fill(x + (tokens.begin + token) * channels + input, channels - input);
+    Vec lowest = splat(splines);
+    for (Index token = 0; token < tokens.size(); ++token) basis[token].fill(x + (tokens.begin + token) * channels + input, channels - input, lowest);
+    const bool rectified = total(lowest < 2 ? splat(1) : Vec{}) == 0;
     for (Index output = 0; output < channels; output += panel) {
       packed.fill(weights, channels, output, input);
       Vec* to = sums + (output / panel * all_tokens + tokens.begin) * panel_vectors;
       for (Index token = 0; token < tokens.size(); token += token_group)
         with_constant<token_group>(tokens.size() - token, [&]<int Tokens>() INLINE_LAMBDA {
-          accumulate<Tokens>(basis + token, packed, to + token * panel_vectors, input == 0);
+          if (rectified) accumulate<Tokens, 2>(basis + token, packed, to + token * panel_vectors, input == 0);
+          else accumulate<Tokens, 0>(basis + token, packed, to + token * panel_vectors, input == 0);
         });
     }
   }

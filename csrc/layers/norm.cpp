@@ -14,7 +14,7 @@ struct Column {
   template <class Visit>
   INLINE void each(Visit visit) const {
     const Index step = stride, last = offset + (length - 1) * step;
-    for (Index at = offset; at < last; at += step) visit(at, std::integral_constant<Index, L>{});
+    for (Index at = offset; at < last; at += step) visit(at, constant<L>);
     visit(last, last_lanes);
   }
 };

@@ -178,6 +178,17 @@ INLINE void store(T* to, Vec x, Index count) {
   for (Index lane = 0; lane < count; ++lane) to[lane] = lanes[lane];
 }
 
+template <Index Value>
+constexpr std::integral_constant<Index, Value> constant{};
+
+// Calls visit(at, lanes) across `count` elements. For whole vectors `lanes` is a compile-time L.
+template <class Visit>
+INLINE void for_each_vector(Index count, Visit visit) {
+  Index at = 0;
+  for (; at + L <= count; at += L) visit(at, constant<L>);
+  if (at < count) visit(at, count - at);
+}
+
 INLINE float* floats(Vec* vectors) { return reinterpret_cast<float*>(vectors); }
 INLINE const float* floats(const Vec* vectors) { return reinterpret_cast<const float*>(vectors); }
 

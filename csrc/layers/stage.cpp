@@ -1,8 +1,9 @@
 #include "stage.h"
 
 #include "activations.h"
-#include "context.h"
+#include "band.h"
 #include "product.h"
+#include "strip.h"
 
 namespace fapr {
 namespace {
@@ -114,11 +115,17 @@ void stage(const View& mask, const float* area, const View& decoded, const float
   const Head proposer(context_head), gater(gate_head);
   for (const View& map : {results.mask, results.gate, results.candidate_logit, results.gate_logit}) map.expect_writes();
 
-  Strip::cover(mask, radius + 1, 4 + band_planes, threads, [&](int, const Strip& strip) {
-    float *values = strip.plane(0), *doubt = strip.plane(2), *mean = strip.plane(3), *logits = strip.plane(4), *prior = strip.plane(5);
-    load_mask_and_band(strip, mask, radius, 1, values, strip.plane(1), 4);
-    const Vec broadcast = splat(area[strip.sample]);
-    strip.each(1, [=](Index at) { store(doubt + at, uncertainty(load(values + at))), store(mean + at, broadcast); });
+  Buffer band_scratch(threads * Band::scratch_for(mask) / L);
+  Strip::cover(mask, 1, 6, threads, [&](int part, const Strip& strip) {
+    float *values = strip.plane(0), *bands = strip.plane(1), *doubts = strip.plane(2), *means = strip.plane(3);
+    float *logits = strip.plane(4), *prior = strip.plane(5);
+    const Band band(mask, radius, floats(band_scratch.data()) + part * Band::scratch_for(mask));
+    const Vec mean = splat(area[strip.sample]);
+    for (Index y = std::max<Index>(strip.rows.begin - 1, 0); y <= std::min(strip.rows.end, mask.height - 1); ++y)
+      band.row(strip.sample, y, [=, row = (y - strip.rows.begin) * strip.pitch](Index x, auto, Vec value, Vec spread) INLINE_LAMBDA {
+        store(values + row + x, value), store(bands + row + x, spread);
+        store(doubts + row + x, uncertainty(value)), store(means + row + x, mean);
+      });
     proposer.apply(strip, logits);
     strip.load(decoded, 0, 0, prior);
     strip.each(0, [=](Index at) { store(logits + at, load(logits + at) + load(prior + at)); });

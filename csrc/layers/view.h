@@ -64,8 +64,8 @@ struct View : Elements {
   void load_row(Index n, Index c, Index y, float* to) const {
     typed([&](auto* all) {
       auto* from = all + offset(n, c, y);
-      const Index count = width, stride = column_stride;
-      for (Index x = 0; x < count; x += L) store(to + x, load(from + x * stride, count - x, stride));
+      const Index stride = column_stride;
+      for_each_vector(width, [=](Index x, auto lanes) INLINE_LAMBDA { store(to + x, load(from + x * stride, lanes, stride)); });
     });
   }
 
@@ -73,8 +73,7 @@ struct View : Elements {
   void store_row(Index n, Index c, Index y, const float* from) const {
     typed([&](auto* all) {
       auto* to = all + offset(n, c, y);
-      const Index count = width;
-      for (Index x = 0; x < count; x += L) store(to + x, load(from + x), count - x);
+      for_each_vector(width, [=](Index x, auto lanes) INLINE_LAMBDA { store(to + x, load(from + x), lanes); });
     });
   }
 

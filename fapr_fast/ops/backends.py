@@ -68,6 +68,8 @@ def runs_definition(tensor: Tensor) -> bool:
     """Whether an op on this tensor takes its plain definition. Unless that was asked for, the user is told."""
     if _mode.reference or tensor.is_meta:
         return True
+    if tensor.is_cpu and tensor.dtype in KERNEL_DTYPES:
+        return False
     backend, reason = choose(tensor.device.type)
     if tensor.dtype not in KERNEL_DTYPES:
         backend, reason = "definition", f"there are no kernels for {tensor.dtype}"

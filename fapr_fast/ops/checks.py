@@ -18,7 +18,8 @@ def check_float(name: str, tensor: Tensor) -> None:
 def check_maps(name: str, tensor: Tensor, channels: int | None = None) -> None:
     """A floating-point (N, C, H, W) tensor, in which only N may be 0."""
     check_float(name, tensor)
-    if tensor.dim() != 4 or 0 in tensor.shape[1:] or (channels is not None and tensor.shape[1] != channels):
+    shape = tensor.shape
+    if len(shape) != 4 or 0 in (shape[1], shape[2], shape[3]) or (channels is not None and shape[1] != channels):
         raise ValueError(f"{name} must have shape (N, {channels or 'C'}, H, W), got {tuple(tensor.shape)}")
 
 

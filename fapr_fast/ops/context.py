@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fapr_fast.ops.backends import runs_definition
 from fapr_fast.ops.checks import check_count, check_maps
-from fapr_fast.ops.registry import define_kernel, differentiate
+from fapr_fast.ops.registry import Kernel, differentiate
 
 MAX_RADIUS = 32
 
@@ -44,11 +44,11 @@ def context(mask: Tensor, radius: int = 2) -> Tensor:
     return definition(mask, radius) if runs_definition(mask) else _forward(mask, radius)
 
 
-_forward = define_kernel(
+_forward = Kernel(
     "context(Tensor mask, int radius) -> Tensor",
     lambda mask, radius: mask.new_empty(mask.shape[0], 4, *mask.shape[2:]),
 )
-_backward = define_kernel(
+_backward = Kernel(
     "context_backward(Tensor grad, Tensor mask, int radius) -> Tensor",
     lambda grad, mask, radius: mask.new_empty(mask.shape),
 )

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fapr_fast.ops.backends import KERNEL_DTYPES, choose, in_reference_mode
 from fapr_fast.ops.checks import check_companion, check_maps
-from fapr_fast.ops.registry import define_kernel
+from fapr_fast.ops.registry import Kernel
 from fapr_kernels.layout import empty_as
 
 
@@ -35,7 +35,7 @@ def conv_relu(x: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, residual:
     return _forward(*inputs) if has_kernel(x) and not trains else definition(*inputs)
 
 
-_forward = define_kernel(
+_forward = Kernel(
     "conv_relu(Tensor x, Tensor weight, Tensor scale, Tensor shift, Tensor? residual) -> Tensor",
     lambda x, weight, *rest: empty_as(x, (x.shape[0], weight.shape[0], *x.shape[2:])),
 )

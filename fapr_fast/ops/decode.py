@@ -14,7 +14,7 @@ from torch import Tensor
 from fapr_fast.ops.backends import launcher, runs_definition
 from fapr_fast.ops.checks import autocast_dtype
 from fapr_fast.ops.group_norm_gelu import definition as group_norm_gelu
-from fapr_fast.ops.registry import define_kernel, differentiate
+from fapr_fast.ops.registry import Kernel, differentiate
 from fapr_fast.ops.upsample_conv import definition as upsample_conv
 from fapr_kernels.layout import empty_as
 
@@ -51,13 +51,13 @@ def _fake_backward(grad: Tensor, features: list[Tensor], parameters: list[Tensor
 
 # Returns the FP32 logits (decoders, N, 1, H, W) and, with `keep`, what the back end saves for its backward.
 # `precision` is the least that the arithmetic may have; each input may have any kernel dtype.
-_forward = define_kernel(
+_forward = Kernel(
     "decode(Tensor[] features, Tensor[] parameters, SymInt height, SymInt width, int groups,"
     " ScalarType precision, bool keep) -> Tensor[]",
     _fake,
 )
 # Returns the parameters' gradients and, with `for_features`, the features'.
-_backward = define_kernel(
+_backward = Kernel(
     "decode_backward(Tensor grad, Tensor[] features, Tensor[] parameters, Tensor[] saved, int groups,"
     " ScalarType precision, bool for_features) -> Tensor[]",
     _fake_backward,

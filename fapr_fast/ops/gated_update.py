@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fapr_fast.ops.backends import runs_definition
 from fapr_fast.ops.checks import check_companion, check_maps
-from fapr_fast.ops.registry import define_kernel, differentiate
+from fapr_fast.ops.registry import Kernel, differentiate
 
 
 def definition(mask: Tensor, candidate: Tensor, pixel_gate: Tensor, sample_gate: Tensor) -> Tensor:
@@ -22,8 +22,8 @@ def gated_update(mask: Tensor, candidate: Tensor, pixel_gate: Tensor, sample_gat
 
 
 _INPUTS = "Tensor mask, Tensor candidate, Tensor pixel_gate, Tensor sample_gate"
-_forward = define_kernel(f"gated_update({_INPUTS}) -> Tensor", lambda mask, *rest: mask.new_empty(mask.shape))
-_backward = define_kernel(
+_forward = Kernel(f"gated_update({_INPUTS}) -> Tensor", lambda mask, *rest: mask.new_empty(mask.shape))
+_backward = Kernel(
     f"gated_update_backward(Tensor grad, {_INPUTS}) -> (Tensor, Tensor, Tensor, Tensor)",
     lambda grad, *inputs: tuple(tensor.new_empty(tensor.shape) for tensor in inputs),
 )

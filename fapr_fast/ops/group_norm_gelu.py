@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fapr_fast.ops.backends import KERNEL_DTYPES, runs_definition
 from fapr_fast.ops.checks import check_companion, check_count, check_float, check_maps
-from fapr_fast.ops.registry import define_kernel, differentiate
+from fapr_fast.ops.registry import Kernel, differentiate
 from fapr_kernels.layout import empty_as
 
 
@@ -35,11 +35,11 @@ def group_norm_gelu(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: f
 
 
 # The second result holds each group's mean and reciprocal deviation.
-_forward = define_kernel(
+_forward = Kernel(
     "group_norm_gelu(Tensor x, int groups, Tensor weight, Tensor bias, float eps) -> (Tensor, Tensor)",
     lambda x, groups, *rest: (empty_as(x), x.new_empty(x.shape[0], groups, 2, dtype=torch.float32)),
 )
-_backward = define_kernel(
+_backward = Kernel(
     "group_norm_gelu_backward(Tensor grad, Tensor x, Tensor weight, Tensor bias, Tensor statistics)"
     " -> (Tensor, Tensor, Tensor)",
     lambda grad, x, weight, bias, _: (

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fapr_fast.ops.checks import check_companion, check_maps
 from fapr_fast.ops.conv_relu import has_kernel
-from fapr_fast.ops.registry import define_kernel
+from fapr_fast.ops.registry import Kernel
 
 SPLINES = 8
 KNOT_STEP = 0.4
@@ -51,7 +51,7 @@ def kan_round(
     return (_forward if fused else definition)(*inputs)
 
 
-_forward = define_kernel(
+_forward = Kernel(
     "kan_round(Tensor x, Tensor base, Tensor spline, Tensor scaler, Tensor filters, Tensor scale, Tensor shift)"
     " -> Tensor",
     lambda x, *weights: torch.empty_like(x, memory_format=torch.channels_last),

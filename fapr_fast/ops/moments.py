@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fapr_fast.ops.backends import runs_definition
 from fapr_fast.ops.context import uncertainty
-from fapr_fast.ops.registry import define_kernel, differentiate
+from fapr_fast.ops.registry import Kernel, differentiate
 
 
 def definition(mask: Tensor) -> Tensor:
@@ -20,7 +20,7 @@ def moments(mask: Tensor) -> Tensor:
     return definition(mask) if runs_definition(mask) else _forward(mask)
 
 
-_forward = define_kernel(
+_forward = Kernel(
     "moments(Tensor mask) -> Tensor", lambda mask: mask.new_empty(mask.shape[0], 3, dtype=torch.float32)
 )
 

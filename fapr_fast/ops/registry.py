@@ -1,14 +1,16 @@
 """Registration of the fused ops with PyTorch's dispatcher."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from fapr_fast.ops.backends import launcher
 
 library = torch.library.Library("fapr", "FRAGMENT")
+_SCALARS = {bool, int, float, type(None), torch.dtype}
 
 
 def define(
@@ -26,24 +28,58 @@ def define(
     return getattr(torch.ops.fapr, name).default
 
 
-def define_kernel(schema: str, fake: Callable[..., Any]) -> Any:
-    """Register `op` or `op_backward`, run by the `forward` or `backward` of the device's launcher."""
-    name = schema.partition("(")[0]
-    op = name.removesuffix("_backward")
-    direction = "forward" if op == name else "backward"
+class Kernel:
+    """A registered op, `op` or `op_backward`, run by the `forward` or `backward` of the device's launcher."""
 
-    def launch(first: Tensor | list[Tensor], *rest: Any) -> Any:
+    def __init__(self, schema: str, fake: Callable[..., Any]) -> None:
+        name = schema.partition("(")[0]
+        self.module = name.removesuffix("_backward")
+        self.direction = "forward" if self.module == name else "backward"
+        self.overload = define(schema, self.launch, fake)
+        if self.direction == "backward":
+            torch.library.register_autograd(self.overload, _refuse_second_derivative, lib=library)
+
+    def launch(self, first: Tensor | list[Tensor], *rest: Any) -> Any:
         tensor = first[0] if isinstance(first, list) else first
-        return getattr(launcher(op, tensor.device.type), direction)(first, *rest)
+        return getattr(launcher(self.module, "cpu" if tensor.is_cpu else "cuda"), self.direction)(first, *rest)
 
-    overload = define(schema, launch, fake)
-    if direction == "backward":
-        torch.library.register_autograd(overload, _refuse_second_derivative, lib=library)
-    return overload
+    def __call__(self, *arguments: Any) -> Any:
+        # The trip through the dispatcher takes longer than a small op, so it is made only when it matters.
+        if torch.compiler.is_compiling() or _is_watched() or not _are_plain(arguments, torch.is_grad_enabled()):
+            return self.overload(*arguments)
+        return self.launch(*arguments)
+
+
+def _is_watched() -> bool:
+    """Whether a mode, tracer, profiler or function transform expects to see each op."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def _are_plain(arguments: Iterable[Any], recording: bool) -> bool:
+    """Whether every tensor is an ordinary one that needs no gradient."""
+    for argument in arguments:
+        kind = type(argument)
+        if kind is Tensor or kind is Parameter:
+            if (recording and argument.requires_grad) or argument.is_neg():
+                return False
+        elif kind is list:
+            if not _are_plain(argument, recording):
+                return False
+        elif kind not in _SCALARS:
+            return False
+    return True
 
 
 def differentiate(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
-    torch.library.register_autograd(op, backward, setup_context=save, lib=library)
+    overload = op.overload if isinstance(op, Kernel) else op
+    torch.library.register_autograd(overload, backward, setup_context=save, lib=library)
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:

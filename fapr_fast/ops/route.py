@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fapr_fast.ops.backends import choose, runs_definition
-from fapr_fast.ops.registry import define_kernel
+from fapr_fast.ops.registry import Kernel
 
 
 def runs_triton(tensor: Tensor) -> bool:
@@ -12,7 +12,7 @@ def runs_triton(tensor: Tensor) -> bool:
 
 
 # Returns the mask's area, and the stage's logit, in `dtype`, and sample gate.
-route = define_kernel(
+route = Kernel(
     "route(Tensor mask, Tensor pooled, Tensor[] layers, int stage, ScalarType dtype) -> (Tensor, Tensor, Tensor)",
     lambda mask, pooled, layers, stage, dtype: tuple(
         mask.new_empty(mask.shape[0], dtype=kind) for kind in (torch.float32, dtype, torch.float32)

@@ -10,7 +10,7 @@ from torch import Tensor
 from fapr_fast.ops.backends import runs_definition
 from fapr_fast.ops.context import definition as context
 from fapr_fast.ops.gated_update import definition as gated_update
-from fapr_fast.ops.registry import define_kernel, differentiate
+from fapr_fast.ops.registry import Kernel, differentiate
 
 
 class StageMaps(NamedTuple):
@@ -61,13 +61,13 @@ def stage(
     return StageMaps(*_forward(mask, area, decoded, sample_gate, list(heads), removes, radius))
 
 
-_forward = define_kernel(
+_forward = Kernel(
     "stage(Tensor mask, Tensor area, Tensor decoded, Tensor sample_gate, Tensor[] heads, bool removes,"
     " int radius) -> (Tensor, Tensor, Tensor, Tensor)",
     lambda mask, *rest: tuple(mask.new_empty(mask.shape) for _ in StageMaps._fields),
 )
 # `grads` has one map per result. Returns the gradients of mask, area, decoded, sample_gate and each head.
-_backward = define_kernel(
+_backward = Kernel(
     "stage_backward(Tensor[] grads, Tensor mask, Tensor area, Tensor decoded, Tensor sample_gate,"
     " Tensor candidate_logit, Tensor gate_logit, Tensor[] heads, bool removes, int radius) -> Tensor[]",
     lambda grads, mask, area, decoded, sample_gate, candidate_logit, gate_logit, heads, *rest: [

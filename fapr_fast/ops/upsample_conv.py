@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fapr_fast.ops.backends import runs_definition
 from fapr_fast.ops.checks import autocast_dtype, check_companion, check_maps, half_size
-from fapr_fast.ops.registry import define_kernel, differentiate
+from fapr_fast.ops.registry import Kernel, differentiate
 from fapr_kernels.layout import empty_as
 
 
@@ -43,12 +43,12 @@ def upsample_conv(x: Tensor, skip: Tensor | None, weight: Tensor) -> Tensor:
     return _forward(x, skip, weight)
 
 
-_forward = define_kernel(
+_forward = Kernel(
     "upsample_conv(Tensor x, Tensor? skip, Tensor weight) -> Tensor",
     lambda x, skip, weight: empty_as(x, (x.shape[0], weight.shape[0], *output_size(x, skip))),
 )
 # Without a skip, its gradient is an empty tensor.
-_backward = define_kernel(
+_backward = Kernel(
     "upsample_conv_backward(Tensor grad, Tensor x, Tensor? skip, Tensor weight) -> (Tensor, Tensor, Tensor)",
     lambda grad, x, skip, weight: (
         empty_as(x),

@@ -12,5 +12,6 @@ def format_of(tensor: Tensor) -> torch.memory_format:
 
 def empty_as(tensor: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
     """A dense (N, C, H, W) tensor with the dtype, device and format of `tensor`, and by default its shape."""
-    shape = tensor.shape if shape is None else shape
+    if shape is None:
+        return torch.empty_like(tensor, memory_format=format_of(tensor))
     return torch.empty(shape, dtype=tensor.dtype, device=tensor.device, memory_format=format_of(tensor))

@@ -11,7 +11,7 @@ def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def forward(mask: Tensor, candidate: Tensor, pixel_gate: Tensor, sample_gate: Tensor) -> Tensor:
     dtype = mask.dtype
     inputs = mask.contiguous(), _dense(candidate, dtype), _dense(pixel_gate, dtype), sample_gate.contiguous()
-    updated = mask.new_empty(mask.shape)
+    updated = torch.empty_like(mask, memory_format=torch.contiguous_format)
     kernels.gated_update(*map(elements, inputs), view(updated), torch.get_num_threads())
     return updated
 

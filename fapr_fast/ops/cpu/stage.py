@@ -11,7 +11,7 @@ _PASS_PIXELS = 1 << 18
 def forward(
     mask: Tensor, area: Tensor, decoded: Tensor, sample_gate: Tensor, heads: list[Tensor], removes: bool, radius: int
 ) -> tuple[Tensor, ...]:
-    results = tuple(mask.new_empty(mask.shape) for _ in range(4))
+    results = tuple(torch.empty_like(mask, memory_format=torch.contiguous_format) for _ in range(4))
     area, sample_gate, *heads = (tensor.contiguous() for tensor in (area, sample_gate, *heads))
     inputs = view(mask), elements(area), view(decoded), elements(sample_gate), [*map(elements, heads)]
     kernels.stage(*inputs, heads[0].shape[0], removes, radius, [*map(view, results)], torch.get_num_threads())

@@ -20,7 +20,14 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-TESTS = ["tests/gpu/test_on_gpu.py", "tests/repair/test_repair.py", "tests/ops", "tests/masks"]
+TESTS = [
+    "tests/gpu/test_on_gpu.py",
+    "tests/repair/test_repair.py",
+    "tests/ops",
+    "tests/masks",
+    "tests/training/test_on_a_gpu.py",
+    "tests/cost/test_footprint.py",
+]
 MODELS = (("paper", "ukan"), ("compact", "resnet"))
 
 
@@ -135,7 +142,7 @@ def main() -> int:
         passed["build"], took["build"] = build(out / "build.log", deadline), time.monotonic() - start
     workers.start({name: job for name, job in jobs.items() if "masks" in name})
     if not arguments.skip_tests:
-        pytest = logged(["pytest", "-v", "--tb=short", "--durations=10", *tests], out / "tests.log")
+        pytest = logged(["pytest", "-v", "--tb=short", "--durations=10", "--continue-on-collection-errors", *tests], out / "tests.log")
         passed["tests"], took["tests"] = finish(pytest, deadline), time.monotonic() - start
     for name in list(workers.running):
         workers.collect(name, deadline)

@@ -39,7 +39,7 @@ def _copies(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     # The high-priority streams are the least likely to be in use elsewhere.
-    return torch.cuda.Stream(device, priority=-1)
+    return torch.cuda.Stream(device, priority=-2)
 
 
 class Turns:
@@ -139,7 +139,8 @@ class Graphs:
         self.addresses: list[int] = []
 
     def __call__(self, method: Method, module: nn.Module, *inputs: Tensor) -> Sequence[Tensor]:
-        if inputs[0].numel() == 0 or torch.cuda.is_current_stream_capturing():
+        # Someone else's capture, or a dispatch mode such as a FLOP counter, has to see each op.
+        if inputs[0].numel() == 0 or torch.cuda.is_current_stream_capturing() or torch._C._len_torch_dispatch_stack():
             return method(module, *inputs)
         weights = _weights_of(module, [])
         wanted = tuple(tensor.requires_grad for tensor in (*inputs, *weights)) if torch.is_grad_enabled() else ()

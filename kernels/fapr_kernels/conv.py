@@ -4,6 +4,7 @@
 from its own run of channels at the same pixel.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from fapr_kernels.common import ceil_div, dot, dot_precision, locate
 from fapr_kernels.tiles import conv_tiles, weight_gradient_tiles
+from fapr_kernels.weights import total_into
 
 
 class Convolved(NamedTuple):
@@ -157,8 +159,8 @@ def weight_gradient_kernel(
     tl.store(partials + k[:, None] * C + channel[None, :], total, (k < 9 * OUT)[:, None] & (channel < C)[None, :])
 
 
-def weight_gradient(grad: Tensor, x: Tensor, shift: int) -> Tensor:
-    """(shares, D, 9, out, in): the gradient from each share of the pixels, for `total_into`."""
+def weight_gradient(totals: Sequence[Tensor], grad: Tensor, x: Tensor, shift: int) -> None:
+    """Fill each decoder's gradient in `totals`. Programs take shares of the pixels, which are then summed."""
     batch, decoders, height, width, outputs = grad.shape
     outputs, inputs, precision = outputs if shift else outputs // 9, x.shape[4], dot_precision(x.dtype)
     tiles, programs = weight_gradient_tiles(9 * outputs, inputs, x.element_size(), precision)
@@ -172,4 +174,4 @@ def weight_gradient(grad: Tensor, x: Tensor, shift: int) -> Tensor:
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
-    return partials
+    total_into(totals, partials)

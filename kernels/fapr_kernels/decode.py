@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fapr_kernels.branch import Branch
 from fapr_kernels.common import alike, on_input_device
 from fapr_kernels.conv import weight_gradient
 from fapr_kernels.norm import activate, activate_backward, project, tabulate
 from fapr_kernels.strips import conv3x3
 from fapr_kernels.transpose import from_maps, to_maps
-from fapr_kernels.upsample_conv import doubled_conv, doubled_conv_backward
+from fapr_kernels.upsample_conv import doubled_conv, doubled_conv_backward, skip_conv
 from fapr_kernels.weights import pack, total_into
 
 # Inference takes the two finest levels, which hold most of the memory, this many pixels at a time.
@@ -74,27 +75,31 @@ def forward(
     levels, projections, biases = _split(alike(parameters), len(features))
     batch, last = len(features[0]), len(levels) - 1
     logits = features[0].new_empty(len(projections), batch, 1, height, width, dtype=torch.float32)
+    branch = Branch(logits)
     saved: list[Tensor] = []
 
     def activated(y: Tensor, table: Tensor) -> Tensor:
         return activate(y, table, torch.empty_like(y) if keep else y)
 
-    def tabulated(
-        y: Tensor, partials: Tensor, scale: Sequence[Tensor], shift: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor]:
+    def tabulated(y: Tensor, partials: Tensor, scale: Sequence[Tensor], shift: Sequence[Tensor]) -> Tensor:
         table = tabulate(partials, groups, scale, shift)
         saved.extend([y, table] if keep else [])
-        return y, table
+        return table
+
+    def prepare(index: int, rows: slice) -> tuple[Tensor, Tensor, Tensor | None]:
+        first, second = pack([levels[index].conv1, levels[index].conv2], precision)
+        return first, second, None if index == last else skip_conv(features[last - 1 - index][rows], first)
 
     def descend(x: Tensor, indices: range, rows: slice) -> Tensor:
+        prepared = [branch.ahead(prepare, index, rows) for index in indices]
         # `x` is rebound at each step, so that each map is freed as soon as it has been read.
-        for index in indices:
-            level = levels[index]
-            first, second = pack([level.conv1, level.conv2], precision)
-            skip = None if index == last else to_maps(features[last - 1 - index][rows], precision)
-            size = (height, width) if skip is None else (skip.shape[2], skip.shape[3])
-            x = activated(*tabulated(*doubled_conv(x, skip, first, size, True), level.scale1, level.shift1))
-            x, table = tabulated(*conv3x3(x, second, 1, True), level.scale2, level.shift2)
+        for index, fetch in zip(indices, prepared, strict=True):
+            level, (first, second, of_skip) = levels[index], fetch()
+            x, partials = doubled_conv(x, first, of_skip, (height, width), True)
+            del first, of_skip
+            x = activated(x, tabulated(x, partials, level.scale1, level.shift1))
+            x, partials = conv3x3(x, second, 1, True)
+            table = tabulated(x, partials, level.scale2, level.shift2)
             if index == last:
                 project(x, table, projections, biases, logits[:, rows])
             else:
@@ -125,35 +130,36 @@ def backward(
     levels, projections, _ = _split(dense, len(features))
     level_totals, projection_totals, bias_totals = _split(totals, len(features))
     grad = grad.transpose(0, 1).contiguous()
-    total_into(bias_totals, grad.sum((3, 4)))
-    last, feature_grads = len(levels) - 1, []
+    branch, last, feature_grads = Branch(grad), len(levels) - 1, []
+    branch.aside(lambda of_logits: total_into(bias_totals, of_logits.sum((3, 4))), grad)
+    packs = [branch.ahead(pack, [level.conv1, level.conv2], precision, True) for level in levels[::-1]]
     for index in range(last, -1, -1):
-        level, total = levels[index], level_totals[index]
-        y1, table1, y2, table2 = saved[4 * index : 4 * index + 4]
-        first, second = pack([level.conv1, level.conv2], precision, transposed=True)
-
+        total, (y1, table1, y2, table2) = level_totals[index], saved[4 * index : 4 * index + 4]
         if index == last:
             grad, of_logits = torch.empty_like(y2), grad
             sums = activate_backward(of_logits, y2, table2, groups, grad, tuple(projections))
-            total_into(_interleaved(total.shift2, total.scale2, projection_totals), sums)
+            branch.aside(total_into, _interleaved(total.shift2, total.scale2, projection_totals), sums)
         else:
-            total_into(_interleaved(total.shift2, total.scale2), activate_backward(grad, y2, table2, groups, grad))
+            sums = activate_backward(grad, y2, table2, groups, grad)
+            branch.join()
+            branch.aside(total_into, _interleaved(total.shift2, total.scale2), sums)
 
+        first, second = packs[last - index]()
         of_y2, grad, x = grad, conv3x3(grad, second, -1).maps, torch.empty_like(y1)
         sums = activate_backward(grad, y1, table1, groups, grad, activated=x)
-        total_into(_interleaved(total.shift1, total.scale1), sums)
-        total_into(total.conv2, weight_gradient(of_y2, x, -1))
+        branch.aside(weight_gradient, total.conv2, of_y2, x, -1)
+        branch.aside(total_into, _interleaved(total.shift1, total.scale1), sums)
         del of_y2, x
 
         below = saved[4 * index - 2 : 4 * index]
         x = activate(*below, torch.empty_like(below[0])) if index else to_maps(features[-1], precision)
         skip = None if index == last else to_maps(features[last - 1 - index], precision)
-        grad, of_skip = doubled_conv_backward(
-            grad, x, skip, first, total.conv1, index > 0 or for_features, for_features
-        )
+        for_x = index > 0 or for_features
+        grad, of_skip = doubled_conv_backward(grad, x, skip, first, total.conv1, branch, for_x, for_features)
         del x
         if of_skip is not None:
             feature_grads.append(from_maps(of_skip, features[last - 1 - index]))
+    branch.join()
     if for_features:
         feature_grads.append(from_maps(grad, features[-1]))
     return [total.to(parameter.dtype) for total, parameter in zip(totals, parameters, strict=True)] + feature_grads

@@ -1,28 +1,33 @@
 """conv3x3(cat(bilinear_x2(x), skip)), with the channels of `x` multiplied at low resolution."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fapr_kernels.branch import Branch
 from fapr_kernels.common import ceil_div, channel_block, dot_precision, load, locate, on_input_device
 from fapr_kernels.conv import Convolved, convolve, weight_gradient
 from fapr_kernels.strips import conv3x3, doubling_weights, walk
 from fapr_kernels.tiles import gather_tiles, strip_tiles
 from fapr_kernels.transpose import from_maps, to_maps
-from fapr_kernels.weights import pack, total_into
+from fapr_kernels.weights import pack
 
 
-def doubled_conv(x: Tensor, skip: Tensor | None, weight: Tensor, size: tuple[int, int], summarise: bool) -> Convolved:
-    """On maps, with a packed weight."""
+def skip_conv(skip: Tensor, weight: Tensor) -> Tensor:
+    """The part of the result that comes from the skip, (N, C, H, W). `weight` is packed."""
+    return conv3x3(to_maps(skip, weight.dtype), weight[..., -skip.shape[1] :]).maps
+
+
+def doubled_conv(x: Tensor, weight: Tensor, of_skip: Tensor | None, size: Sequence[int], summarise: bool) -> Convolved:
+    """The part that comes from the maps `x`, added in place to `of_skip` if there is one."""
     batch, inputs, (decoders, _, outputs, _) = x.shape[0], x.shape[4], weight.shape
-    if skip is None:
-        y = x.new_empty(batch, decoders, *size, outputs)
-    else:
-        y, weight = conv3x3(skip, weight[..., inputs:]).maps, weight[..., :inputs]
+    y = x.new_empty(batch, decoders, *size, outputs) if of_skip is None else of_skip
     if tiles := strip_tiles(inputs, outputs, x.element_size(), dot_precision(x.dtype), True):
-        return walk(x, weight, y, tiles, 1, True, skip is not None, summarise)
-    mix = convolve(x, weight.view(decoders, 1, 9 * outputs, inputs), 0).maps
-    return walk(mix, None, y, gather_tiles(outputs, x.element_size()), 1, True, skip is not None, summarise)
+        return walk(x, weight, y, tiles, 1, True, y is of_skip, summarise)
+    mix = convolve(x, weight.flatten(1, 2)[:, None, :, :inputs], 0).maps
+    return walk(mix, None, y, gather_tiles(outputs, x.element_size()), 1, True, y is of_skip, summarise)
 
 
 @triton.jit(do_not_specialize=["height", "width"])
@@ -82,17 +87,18 @@ def doubled_conv_backward(
     x: Tensor,
     skip: Tensor | None,
     weight: Tensor,
-    weight_grads: list[Tensor],
+    weight_grads: Sequence[Tensor],
+    branch: Branch,
     for_x: bool = True,
     for_skip: bool = True,
 ) -> tuple[Tensor | None, Tensor | None]:
     """Fills `weight_grads` and returns the gradients of `x` and `skip`. `weight` is packed transposed."""
     inputs, grad_skip = x.shape[4], None
     if skip is not None:
-        total_into([total[:, inputs:] for total in weight_grads], weight_gradient(grad, skip, -1))
+        branch.aside(weight_gradient, [total[:, inputs:] for total in weight_grads], grad, skip, -1)
         grad_skip = conv3x3(grad, weight[:, :, inputs:], -1).maps if for_skip else None
     mix = mix_gradient(grad)
-    total_into(weight_grads, weight_gradient(mix, x, 0))
+    branch.aside(weight_gradient, weight_grads, mix, x, 0)
     return convolve(mix, weight[:, :, :inputs], 0).maps if for_x else None, grad_skip
 
 
@@ -100,8 +106,8 @@ def doubled_conv_backward(
 def forward(x: Tensor, skip: Tensor | None, weight: Tensor) -> Tensor:
     size = (2 * x.shape[2], 2 * x.shape[3]) if skip is None else (skip.shape[2], skip.shape[3])
     (packed,) = pack([[weight.contiguous()]], x.dtype)
-    skip_maps = None if skip is None else to_maps(skip, x.dtype)
-    return from_maps(doubled_conv(to_maps(x, x.dtype), skip_maps, packed, size, False).maps, x)
+    of_skip = None if skip is None else skip_conv(skip, packed)
+    return from_maps(doubled_conv(to_maps(x, x.dtype), packed, of_skip, size, False).maps, x)
 
 
 @on_input_device
@@ -109,5 +115,7 @@ def backward(grad: Tensor, x: Tensor, skip: Tensor | None, weight: Tensor) -> tu
     (packed,) = pack([[weight.contiguous()]], x.dtype, transposed=True)
     maps = (None if tensor is None else to_maps(tensor, x.dtype) for tensor in (grad, x, skip))
     grad_weight = weight.new_empty(weight.shape)
-    grad_x, grad_skip = doubled_conv_backward(*maps, packed, [grad_weight])
+    branch = Branch(grad)
+    grad_x, grad_skip = doubled_conv_backward(*maps, packed, [grad_weight], branch)
+    branch.join()
     return from_maps(grad_x, x), x.new_empty(0) if skip is None else from_maps(grad_skip, skip), grad_weight

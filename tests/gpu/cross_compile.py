@@ -17,6 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.workloads import PYRAMIDS, open_repair, repair_inputs
+from fapr_fast.repair.tail_router import TailRouter
+from fapr_kernels import screen
 from tests.ops.calls import CALLS, decode_call
 from tests.ops.oracle import differentiate, on_tensors
 
@@ -53,6 +55,10 @@ def call_every_op(dtype, batch, size):
     calls = [call(batch, size) for name, call in CALLS.items() if name not in ("decode", "upsample_conv")]
     for function, arguments in (*calls, decode_call(batch, size, (16, 128), (128, 16))):
         differentiate(function, on_tensors(lambda tensor: tensor.to(dtype), arguments))
+    mask, features = repair_inputs((16, 16), batch, size)
+    screen.forward([mask, *features], torch.zeros((), dtype=torch.int32))
+    with torch.no_grad():
+        TailRouter(16, 32).route(TailRouter.pool(features[-1]), mask.to(dtype), 0)
 
 
 def call_repair(dtype, preset, pyramid, batch):
@@ -65,7 +71,7 @@ def main(capability, dtype, *model):
     kernels, dtype = compile_instead_of_launching(int(capability)), getattr(torch, dtype)
     call_repair(dtype, *model) if model else call_every_op(dtype, 2, (32, 48))
     first = set(kernels)
-    for batch, size in [] if model else [(1, (1, 1)), (3, (37, 17))]:
+    for batch, size in [] if model else [(1, (1, 2)), (3, (37, 17))]:
         call_every_op(dtype, batch, size)
     for key, kernel in kernels.items():
         print(json.dumps(resources(kernel) | {"for_a_later_size": key not in first}))

@@ -32,8 +32,9 @@ def repair(device):
     return open_repair(CHANNELS, SMALL).to(device)
 
 
-@pytest.fixture(params=["default", "compiled"])
+@pytest.fixture(params=["default", "compiled"] if torch.cuda.is_available() else ["default"])
 def either(request, repair):
+    """With and without graphs. On a CPU, where each compilation takes seconds, `compile` has tests of its own."""
     if request.param == "compiled":
         compile_cheaply(repair)
     return repair
@@ -242,6 +243,13 @@ def test_compile_has_no_graph_break_and_serves_every_size(repair, device):
         assert_near(maps_of(repair(probability, features)), plain(repair, probability, features))
     assert not counters["graph_break"]
     assert counters["stats"]["unique_graphs"] == (1 if device == "cpu" else 0)
+
+
+def test_a_copy_of_a_compiled_repair_trains(repair, device):
+    compile_cheaply(repair)
+    twin = pickle.loads(pickle.dumps(copy.deepcopy(repair)))
+    assert twin.compiled.options == repair.compiled.options
+    assert_matches_plain(twin, *inputs(device))
 
 
 def test_torch_compile_takes_the_whole_module(repair, device):

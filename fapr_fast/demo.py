@@ -78,7 +78,7 @@ def demo(out: str | Path | None = None, scale: Scale | None = None) -> Outcome:
 
 def _train(cases: Sequence[data.Case], folder: Path, scale: Scale) -> FAPR:
     options = {"widths": scale.base_widths}
-    recipe: dict[str, Any] = {"epochs": scale.base_epochs, "batch_size": 4, "learning_rate": 1e-2, "rate_factor": 1.0}
+    recipe: dict[str, Any] = {"epochs": scale.base_epochs, "learning_rate": 3e-3, "rate_factor": 1.0}
     train_base(cases, "ukan", folder / "base", size=scale.size, options=options, **recipe)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)

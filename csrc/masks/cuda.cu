@@ -50,7 +50,8 @@ struct PackWord {
   __device__ void operator()(Site at, int lane) const {
     const Pixel* source = pixels + shape.first_pixel(at);
     const int count = shape.pixels_in(at.i);
-    const Pixel low = lane < count ? source[lane] : Pixel{}, high = kWarp + lane < count ? source[kWarp + lane] : Pixel{};
+    const Pixel low = lane < count ? source[lane] : Pixel{};
+    const Pixel high = kWarp + lane < count ? source[kWarp + lane] : Pixel{};
     const Word low_bits = __ballot_sync(kAllLanes, is_foreground(low));
     const Word high_bits = __ballot_sync(kAllLanes, is_foreground(high));
     float sum = 0;

@@ -69,7 +69,8 @@ inline int64_t descriptors_scratch_bytes(Shape shape) {
 }
 
 template <class Device>
-void descriptors(const Device& device, Shape shape, const float* before, const float* after, float* out, Word* scratch) {
+void descriptors(const Device& device, Shape shape, const float* before, const float* after, float* out,
+                 Word* scratch) {
   const Forest forest(doubled(shape), scratch);
   float* entropies = reinterpret_cast<float*>(scratch + Forest::scratch_bytes(doubled(shape)) / sizeof(Word));
   device.template pack<true>(shape, before, [=] SHARED(Site at, Word word, float entropy) {

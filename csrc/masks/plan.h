@@ -136,7 +136,9 @@ class Planner {
   static constexpr int kLargestBump = 20;
 
   // No float is added, so no compiler can fuse a multiply-add and round differently from the other device.
-  SHARED int share(int percent) const { return most(1, (int(scale_ * settings_.strength * float(percent)) + 50) / 100); }
+  SHARED int share(int percent) const {
+    return most(1, (int(scale_ * settings_.strength * float(percent)) + 50) / 100);
+  }
   SHARED int size(int counter, int low, int high) const { return share(low + random_.below(counter, high - low + 1)); }
 
   // A random pixel of the lesion.

@@ -44,7 +44,7 @@ class Footprint(NamedTuple):
 def measure_footprint(module: nn.Module, *inputs: Any, mode: str = "default", seconds: float = 2.0) -> Footprint:
     """Call `module(*inputs)` in eval mode: once to warm up, then for `seconds`, and at least once.
 
-    `mode` "plain" runs under `reference()`, and "compiled" through `torch.compile` with frozen weights.
+    `mode` "plain" runs under `reference()`, and "compiled" after `module.compile()`, with frozen weights.
     """
     check_options(mode, seconds)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TORCHINDUCTOR_FREEZING": "1"}

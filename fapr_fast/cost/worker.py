@@ -80,13 +80,14 @@ def run(
     weights = [*module.eval().parameters(), *module.buffers()]
     gpus = [leaf.device for leaf in tree_leaves((inputs, weights)) if isinstance(leaf, Tensor) and leaf.is_cuda]
     meter = CudaMeter(gpus[0]) if gpus else HostMeter()
-    call = torch.compile(module) if mode == "compiled" else module
+    if mode == "compiled":
+        module.compile()
     with reference() if mode == "plain" else nullcontext():
         before = meter.settle()
-        call(*inputs)
+        module(*inputs)
         meter.wait()
         resting = meter.settle()
-        latency = time_calls(lambda: call(*inputs), meter.wait, seconds)
+        latency = time_calls(lambda: module(*inputs), meter.wait, seconds)
         working = meter.peak() - resting
     stored = sum(tensor.nbytes for tensor in weights)
     return Footprint(latency, Memory(stored, max(0, resting - before), max(0, working)))

@@ -62,8 +62,10 @@ def test_splines_match_scipy():
 @pytest.mark.parametrize(
     "shape", [(1, 1, 1, 1), (2, 7, 1, 5), (3, 40, 5, 1), (1, 64, 20, 23), (2, 83, 3, 4), (0, 8, 2, 2)]
 )
-def test_the_kernel_matches_float64(shape, threads):
+@pytest.mark.parametrize("floor", [-9, -0.21, 0])
+def test_the_kernel_matches_float64(shape, threads, floor):
     inputs, before = round_inputs(*shape), torch.get_num_threads()
+    inputs[0].clamp_(min=floor)
     torch.set_num_threads(threads)
     try:
         ours = kan_round.kan_round(*inputs)

@@ -113,14 +113,20 @@ def small_sample_widening(groups: int, level: float) -> float:
 
 def group_totals(values: NDArray[Any], groups: Iterable[Hashable] | None) -> NDArray[np.float64]:
     """Sum the rows of (cases, K) values into (groups, K)."""
-    if groups is None:
-        return values.astype(np.float64)
-    code_of: dict[Hashable, int] = {}
-    labels = groups.tolist() if isinstance(groups, Tensor) else groups  # tensors hash by identity
-    codes = [code_of.setdefault(label, len(code_of)) for label in labels]
-    if len(codes) != len(values):
-        raise ValueError(f"got {len(codes)} groups for {len(values)} cases: give one for each case")
+    codes = group_codes(groups, len(values))
     return np.stack([np.bincount(codes, column) for column in values.T], axis=1)
+
+
+def group_codes(groups: Iterable[Hashable] | None, cases: int) -> NDArray[np.intp]:
+    """Each case's group as a number, counted from 0 in order of appearance."""
+    if groups is None:
+        return np.arange(cases)
+    code_of: dict[Hashable, int] = {}
+    labels = groups.tolist() if hasattr(groups, "tolist") else groups  # a tensor's elements hash by identity
+    codes = np.array([code_of.setdefault(label, len(code_of)) for label in labels])
+    if len(codes) != cases:
+        raise ValueError(f"got {len(codes)} groups for {cases} cases: give one for each case")
+    return codes
 
 
 def resample_totals(totals: NDArray[np.float64], seed: int) -> NDArray[np.float64]:
@@ -192,7 +198,8 @@ def _hd95(first: NDArray[np.intp], second: NDArray[np.intp]) -> float:
     # Searching between two outlines costs their length; a distance transform costs the area around them.
     def directed(source: NDArray[np.intp], target: NDArray[np.intp]) -> float:
         distances, _ = scipy.spatial.KDTree(target, leafsize=32, balanced_tree=False).query(source)
-        return float(np.quantile(distances, 0.95))
+        # The same value as np.quantile, whose overhead exceeds the search.
+        return float(np.interp(0.95 * (len(distances) - 1), np.arange(len(distances)), np.sort(distances)))
 
     return max(directed(first, second), directed(second, first))
 

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Mapping
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -15,7 +16,7 @@ from fapr_fast.audit.severity import expected_loss
 
 # The pairs differ in shape or dash too, for grey print.
 _OUTCOME_STYLES = (("#0b6fb0", "^"), ("#c8440a", "v"), ("#4a4f57", "."), ("#aab0b8", "."))
-_SYSTEM_STYLES = {"before": {"color": "#6b7280", "linestyle": "--"}, "after": {"color": "#0b6fb0"}}
+_SYSTEM_STYLES: dict[str, Any] = {"before": {"color": "#6b7280", "linestyle": "--"}, "after": {"color": "#0b6fb0"}}
 
 
 def distribution(lesions: Scores, rule: ErrorRule) -> bytes:

@@ -1,9 +1,9 @@
 """The per-case columns that every analysis takes."""
 
 from collections.abc import Hashable, Iterable, Sized
-from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 Groups = Iterable[Hashable] | None
@@ -30,11 +30,10 @@ def case_count(*columns: Sized) -> int:
     return lengths.pop()
 
 
-def group_labels(groups: Groups, count: int) -> NDArray[Any]:
-    """Without groups, each case is its own."""
-    labels = np.arange(count) if groups is None else np.asarray(list(groups))
-    case_count(labels, range(count))
-    return labels
+def members(labels: ArrayLike) -> dict[str, NDArray[np.bool_]]:
+    """Which cases bear each label, with the labels as text and in order."""
+    codes, names = pd.factorize(pd.Series(labels, dtype=object).map(str), sort=True)
+    return {name: codes == code for code, name in enumerate(names)}
 
 
 def share(part: float, whole: float) -> float:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fapr_fast.audit.columns import Groups, case_count, flags, group_labels
+from fapr_fast.audit.columns import Groups, case_count, flags, members
 from fapr_fast.audit.rates import Denominators, hidden_strata
-from fapr_fast.metrics import RESAMPLES, group_totals
+from fapr_fast.metrics import RESAMPLES, group_codes, group_totals
 
 SIGNIFICANCE = 0.05
 MIN_GROUPS = 5
@@ -76,19 +76,16 @@ def grade_subgroups(
     """
     named = errors if isinstance(errors, dict) else {"error": errors}
     error_of = {outcome: flags(error, outcome) for outcome, error in named.items()}
-    labels_of = {column: np.asarray(labels, dtype=str) for column, labels in features.items()}
-    groups = group_labels(groups, case_count(*error_of.values(), *labels_of.values()))
-    masks = {(column, value): labels == value for column, labels in labels_of.items() for value in np.unique(labels)}
+    masks = {(column, value): own for column, labels in features.items() for value, own in members(labels).items()}
+    groups = group_codes(groups, case_count(*error_of.values(), *masks.values()))
     if not masks:
         return []
     inside, wrong = np.stack(list(masks.values()), axis=1), np.stack(list(error_of.values()), axis=1)
     adjusted = _adjusted_p(inside, wrong, groups, seed)
     associated = adjusted <= SIGNIFICANCE
-    replicated = np.zeros_like(associated)
-    if cohorts is not None and associated.any():
-        replicated = _cohorts_holding(inside, wrong, groups, cohorts, seed, associated) >= 2
+    replicated = _cohorts_holding(inside, wrong, groups, _cohorts(cohorts, len(groups)), seed, associated) >= 2
     place_of, graded = {subgroup: index for index, subgroup in enumerate(masks)}, []
-    for (row, (outcome, error)), (column, labels) in itertools.product(enumerate(error_of.items()), labels_of.items()):
+    for (row, (outcome, error)), (column, labels) in itertools.product(enumerate(error_of.items()), features.items()):
         for value, rates in hidden_strata(labels, error, groups, seed).items():
             test, level = (row, place_of[column, value]), Evidence.OBSERVATION
             # The test counts each group once, so a large group can pull the rates the other way.
@@ -98,18 +95,22 @@ def grade_subgroups(
     return graded
 
 
+def _cohorts(labels: ArrayLike | None, cases: int) -> list[Flags]:
+    if labels is None:
+        return []
+    if (count := len(np.unique(group_codes(np.asarray(labels, dtype=object), cases)))) > MAX_COHORTS:
+        raise ValueError(f"the cohort column has {count} values, and at most {MAX_COHORTS} are compared")
+    return [own for name, own in members(labels).items() if name]
+
+
 def _cohorts_holding(
-    inside: Flags, wrong: Flags, groups: NDArray[Any], cohorts: ArrayLike, seed: int, tried: Flags
+    inside: Flags, wrong: Flags, groups: NDArray[Any], cohorts: list[Flags], seed: int, tried: Flags
 ) -> NDArray[np.intp]:
-    cohorts = np.asarray(cohorts, dtype=str)
-    case_count(cohorts, groups)
-    names, held = np.unique(cohorts[cohorts != ""]), np.zeros(tried.shape, dtype=np.intp)
-    if len(names) > MAX_COHORTS:
-        raise ValueError(f"the cohort column has {len(names)} values, and at most {MAX_COHORTS} are compared")
-    for name in names:
-        if (own := ~np.isin(groups, groups[cohorts != name])).any():
+    held = np.zeros(tried.shape, dtype=np.intp)
+    for cohort in cohorts:
+        if tried.any() and (own := ~np.isin(groups, groups[~cohort])).any():
             # With many cohorts, two would pass by chance: this is Bonferroni's bound for "in two at least".
-            held += _adjusted_p(inside[own], wrong[own], groups[own], seed, tried) * (len(names) - 1) <= SIGNIFICANCE
+            held += _adjusted_p(inside[own], wrong[own], groups[own], seed, tried) * (len(cohorts) - 1) <= SIGNIFICANCE
     return held
 
 

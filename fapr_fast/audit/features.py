@@ -34,7 +34,7 @@ def column_name(name: str, known: Sequence[str]) -> str:
 
 def subgroup_labels(scores: Scores, by: Sequence[str]) -> dict[str, pd.Series]:
     """Lesion size, then the columns named; without any, each column that has a few values or holds numbers."""
-    chosen = {}
+    chosen: dict[str, pd.Series] = {}
     for name in by or scores.metadata:
         values = column(scores, name)
         labels = _labels(values)

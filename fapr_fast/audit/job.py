@@ -63,7 +63,8 @@ def audit(
     if model is not None:
         scores = replace(scores, steps=score_steps(model, systems["before"], progress))
     summary = summarise(scores, questions)
-    summary["run"] = about_run and about_run | {"differs": count_unlike_run(scores) if scores.steps else None}
+    if about_run:
+        summary["run"] = about_run | {"differs": count_unlike_run(scores) if scores.steps else None}
     if about_run and model is None:
         summary["verdict"]["caveats"].append("The run's steps are left out: they need its base, given with --base.")
     with staged_folder(out) as folder:

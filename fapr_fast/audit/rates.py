@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fapr_fast.audit.columns import Groups, case_count, flags, group_labels, share
-from fapr_fast.metrics import RESAMPLES, Interval, group_totals
+from fapr_fast.audit.columns import Groups, case_count, flags, members, share
+from fapr_fast.metrics import RESAMPLES, Interval, group_codes, group_totals
 
 
 class Denominators(NamedTuple):
@@ -46,9 +46,8 @@ def denominators(feature: ArrayLike, error: ArrayLike, groups: Groups = None, se
 
 def hidden_strata(labels: ArrayLike, error: ArrayLike, groups: Groups = None, seed: int = 0) -> dict[str, Denominators]:
     """Each subgroup against the rest, highest error rate first."""
-    labels = np.asarray(labels, dtype=str)
-    groups = group_labels(groups, len(labels))
-    strata = {str(label): denominators(labels == label, error, groups, seed) for label in np.unique(labels)}
+    groups = group_codes(groups, np.size(error))
+    strata = {label: denominators(inside, error, groups, seed) for label, inside in members(labels).items()}
     return dict(sorted(strata.items(), key=lambda item: -item[1].error_given_feature.estimate))
 
 

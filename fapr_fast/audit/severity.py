@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from fapr_fast.audit.columns import case_count, numbers
+from fapr_fast.audit.columns import case_count, members, numbers
 
 
 class ErrorRates(NamedTuple):
@@ -41,13 +40,12 @@ def break_even(first: tuple[float, float], second: tuple[float, float]) -> float
 
 def priorities(categories: ArrayLike, loss: ArrayLike, new_loss: ArrayLike | None = None) -> list[Priority]:
     """Each category's part of the mean loss, and of the gain from a change, largest part first."""
-    categories, loss = np.asarray(categories, dtype=str), numbers(loss, "loss")
+    cases_of, loss = members(categories), numbers(loss, "loss")
     new = loss if new_loss is None else numbers(new_loss, "new_loss")
-    total = case_count(categories, loss, new)
+    total = case_count(*cases_of.values(), loss, new)
     rows = []
-    for category in np.unique(categories):
-        inside = categories == category
+    for category, inside in cases_of.items():
         cases, mean_loss = int(inside.sum()), float(loss[inside].mean())
         gain = None if new_loss is None else float((loss - new)[inside].sum() / total)
-        rows.append(Priority(str(category), cases, cases / total, mean_loss, cases / total * mean_loss, gain))
+        rows.append(Priority(category, cases, cases / total, mean_loss, cases / total * mean_loss, gain))
     return sorted(rows, key=lambda row: -row.contribution)

@@ -68,6 +68,7 @@ def summarise(images: Scores, questions: Questions) -> Json:
         "lesions": _lesions(lesions, questions) if len(lesions) else None,
         "normal": {name: _normal(part, questions) for name, part in _by_role(normal).items()},
         "severity": _severity(scores),
+        "run": None,
     }
     return plain(summary)
 

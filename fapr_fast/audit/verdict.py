@@ -38,7 +38,7 @@ def verdict(scores: Scores, rule: ErrorRule, seed: int) -> Verdict:
     before = 100 * judged.systems["before"].dice.mean()
     if "after" not in judged.systems:
         conclusion, errors = "described", rule.errors(judged.systems["before"]).sum()
-        sentence = f"Mean Dice is {before:.1f} ({_bounds(dice, '')}) on {population}, of which {errors:,} fail."
+        sentence = f"Mean Dice is {before:.1f} ({_bounds(dice, '')}) on {population}, with errors in {errors:,}."
     else:
         conclusion, after = _conclusion(judged, dice), 100 * judged.systems["after"].dice.mean()
         missing = judged.systems["before"].missing | judged.systems["after"].missing

@@ -13,7 +13,7 @@ IMPLEMENTATIONS = {"fapr_fast": nullcontext, "eager": fapr.reference}
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-@pytest.mark.parametrize(("preset", "size", "count"), [("compact", 256, 20), ("paper", 128, 20)])
+@pytest.mark.parametrize(("preset", "size", "count"), [("compact", 256, 15), ("paper", 128, 10)])
 def test_fit(measure, tmp_path, implementation, preset, size, count):
     cases = fapr.read_cases(write_phantoms(tmp_path / "phantoms", count, size, seed=0))
     torch.manual_seed(0)

@@ -65,6 +65,6 @@ class FAPR(Method):
         repaired = self.repair.run(output.probability, output.features, missed)
         return Refined(repaired.states, repaired.gates, missed, self.rollback(output.probability, repaired.probability))
 
-    def compile(self, **options: Any) -> None:  # type: ignore[override]
+    def compile(self, **options: Any) -> None:
         """Compile the repair in place. The base and the routing stay eager."""
         self.repair.compile(**options)

@@ -49,10 +49,10 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            name, kind, value = field.name, type(field.default), getattr(self, field.name)
-            if not isinstance(value, int | float if kind is float else kind) or isinstance(value, bool) != (
-                kind is bool
-            ):
+            name, value = field.name, getattr(self, field.name)
+            kind: Any = field.type
+            accepted = int | float if kind is float else kind
+            if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
                 raise TypeError(f"{name} must be of type {kind.__name__}, got {value!r}")
             if kind in (int, float) and not (0 <= value < math.inf and (value > 0 or name not in _POSITIVE)):
                 raise ValueError(f"{name} must be {'above' if name in _POSITIVE else 'at least'} 0, got {value}")

@@ -24,6 +24,13 @@ def stacked(cases, split):
     return torch.stack([load_image(case) for case in chosen]), torch.stack([load_truth(case) for case in chosen])
 
 
+@pytest.fixture(scope="module")
+def usual(toy, cases, quick_fit):
+    model = toy.model()
+    quick_fit(model, cases)
+    return model
+
+
 def test_it_improves_a_weak_base_on_unseen_scans(fitted):
     images, truth = stacked(fitted.cases, "test")
     before, after = (
@@ -100,9 +107,8 @@ def test_a_frozen_base_runs_once_for_each_scan(toy, cases, quick_fit):
     ],
     ids=str,
 )
-def test_each_setting_changes_the_result(toy, cases, quick_fit, same_weights, setting):
-    usual, changed = toy.model(), toy.model()
-    quick_fit(usual, cases)
+def test_each_setting_changes_the_result(toy, cases, usual, quick_fit, same_weights, setting):
+    changed = toy.model()
     quick_fit(changed, cases, **setting)
     assert not same_weights(usual, changed) and not same_weights(changed.repair, toy.model().repair)
     assert all(weight.isfinite().all() for weight in changed.parameters())

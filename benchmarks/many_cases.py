@@ -1,10 +1,12 @@
-"""Time and peak memory of `fapr check` and `fapr predict` as a folder grows: python -m benchmarks.many_cases SCRATCH"""
+"""Processor time and peak memory of `fapr check` and `fapr predict` as a folder grows.
+
+python -m benchmarks.many_cases SCRATCH
+"""
 
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import fapr_fast as fapr
@@ -24,12 +26,11 @@ def prepare(scratch: Path) -> None:
 
 
 def measured(*arguments: object) -> str:
-    start = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "fapr_fast", *map(str, arguments)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"fapr {arguments[0]} failed")
-    return f"{time.perf_counter() - start:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB"  # Linux counts in KiB
+    return f"{usage.ru_utime + usage.ru_stime:.1f} s, {usage.ru_maxrss / 1024:.0f} MiB"  # Linux counts in KiB
 
 
 if __name__ == "__main__":

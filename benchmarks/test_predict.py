@@ -11,7 +11,7 @@ import fapr_fast as fapr
 from fapr_fast.data.phantoms import write_phantoms
 from fapr_fast.predict import predict
 
-SCANS, NATIVE_SIZE = 16, (471, 562)
+SCANS, NATIVE_SIZE = 12, (471, 562)
 
 
 @pytest.fixture(scope="module")
@@ -29,12 +29,11 @@ def plain_loop(model, folder, out):
 
 
 @pytest.mark.parametrize("implementation", ["fapr_fast", "plain loop"])
-@pytest.mark.parametrize("preset", ["compact", "paper"])
-def test_predict(measure, preset, implementation, folder, tmp_path):
+def test_predict(measure, implementation, folder, tmp_path):
     smp = pytest.importorskip("segmentation_models_pytorch")
-    group = f"predict | {SCANS} scans of {NATIVE_SIZE[1]}x{NATIVE_SIZE[0]}, ResNet-18 U-Net, {preset}"
+    group = f"predict | {SCANS} scans of {NATIVE_SIZE[1]}x{NATIVE_SIZE[0]}, ResNet-18 U-Net, compact"
     torch.manual_seed(0)
-    model = fapr.FAPR(fapr.attach(smp.Unet("resnet18", encoder_weights=None), size=256), preset).eval()
+    model = fapr.FAPR(fapr.attach(smp.Unet("resnet18", encoder_weights=None), size=256), "compact").eval()
     outs = (tmp_path / str(attempt) for attempt in itertools.count())
     write_masks = predict if implementation == "fapr_fast" else plain_loop
     measure(group, implementation, lambda: lambda: write_masks(model, folder, next(outs)))

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 Stage = Literal["base", "repaired"]
 
 # Pixels at the working size in one batch. Past a CPU's cache, a larger batch is slower.
-CPU_BATCH_PIXELS, GPU_BATCH_PIXELS = 4 * 256**2, 16 * 256**2
+CPU_BATCH_PIXELS, GPU_BATCH_PIXELS = 2 * 256**2, 16 * 256**2
 _MAX_BATCH = 32
 _MAX_WAITING_PIXELS = 16_000_000  # at native size, in scans that wait for their batch to fill
 

@@ -14,6 +14,7 @@ SAVED_AS = {
     "blank rows": "\n" + CLEAN.replace("\n", "\n,,,,,\n\n"),
     "backslashes": CLEAN.replace("/", "\\"),
     "Validation": CLEAN.replace("val", "Validation").replace("train", " TRAINING"),
+    "typed loosely": CLEAN.replace("val", "Val.").replace("train", "\uff54rain"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "title": "Cases, March\nsep=;\n" + CLEAN.replace(",", ";"),

@@ -52,7 +52,7 @@ class Base(nn.Module):
         digest = hashlib.sha256(json.dumps(self.settings(), sort_keys=True).encode())
         for tensor in self.frozen_tensors().values():
             digest.update(str(tuple(tensor.shape)).encode())
-            digest.update(tensor.detach().to("cpu", torch.float32).contiguous().numpy())
+            digest.update(tensor.detach().to("cpu", torch.float32).contiguous().numpy().tobytes())
         return digest.hexdigest()
 
     def __repr__(self) -> str:

@@ -24,7 +24,7 @@ FORMAT = 1
 SMP_CLASS = "_model_class"
 # Other keywords would reach timm, where some name a pickle to load or a file to download.
 SMP_ENCODER_OPTIONS = {"img_size", "dynamic_img_size", "drop_path_rate", "drop_rate", "decoder_use_batchnorm"}
-SMP_OUTPUTS = {
+SMP_OUTPUTS: dict[Any, str] = {
     **dict.fromkeys((None, "identity", "logsoftmax"), "logits"),
     **dict.fromkeys(("sigmoid", "softmax", "softmax2d"), "probability"),
 }

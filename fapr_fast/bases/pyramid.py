@@ -45,7 +45,10 @@ def _best_site(value: Value) -> Site:
 def find_taps(trace: Trace, mask: Value) -> list[Tap]:
     """One tap for each level of the pyramid, finest first."""
     used = ancestors([mask])
-    hidden = _hidden_maps(trace, used, mask)
+    if not (hidden := _hidden_maps(trace, used, mask.layers)):
+        # The way to the mask may run through code that the trace cannot follow.
+        used = set(trace.values) - used
+        hidden = _hidden_maps(trace, used, math.inf)
     if not hidden:
         raise ValueError(f"found no feature maps inside the model: name some with taps=; {_listing(trace)}")
     chosen = _returned_pyramid(hidden) or _encoder_pyramid(trace, hidden, used)
@@ -57,7 +60,7 @@ def find_taps(trace: Trace, mask: Value) -> list[Tap]:
     return taps
 
 
-def _hidden_maps(trace: Trace, used: set[Value], mask: Value) -> list[Map]:
+def _hidden_maps(trace: Trace, used: set[Value], mask_layers: float) -> list[Map]:
     """The learned maps that lead to the mask, without the summaries that context modules pool from them."""
     summaries: dict[Value, int] = {}  # each with the width of the map that it summarises
     maps = []
@@ -74,7 +77,7 @@ def _hidden_maps(trace: Trace, used: set[Value], mask: Value) -> list[Map]:
         if min(found.grid) > 1 and found.level <= MAX_LEVELS:
             maps.append(found)
     wide = [found for found in maps if found.channels > IMAGE_CHANNELS]
-    return wide or [found for found in maps if found.value.layers < mask.layers]
+    return wide or [found for found in maps if found.value.layers < mask_layers]
 
 
 def _shrinks_far(pooled: Value) -> bool:

@@ -29,7 +29,8 @@ def frozen_copy(model: nn.Module) -> nn.Module:
     for module in frozen.modules():
         # A copied `module.compile()` would still call the original.
         module._compiled_call_impl = None
-        for table in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+        tables: list[dict[Any, Any]] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
+        for table in tables:
             table.update({key: _rebound(item, copies) for key, item in table.items() if isinstance(item, FunctionType)})
     frozen.eval()
     return frozen.requires_grad_(False)

@@ -30,19 +30,19 @@ def open_base(spec: str | Path, **options: Any) -> Base:
         if extra := sorted(options.keys() - {"size", "widths"}):
             raise ValueError(f"saved predictions have no model, so {', '.join(extra)} cannot apply")
         return PredictionsBase(**options)
-    opened = _open_model(spec)
-    if isinstance(opened, Base):
+    network, config = _open_model(spec)
+    if isinstance(network, Base):
         if options:
             raise ValueError(f"{spec} returns an attached base, so set {', '.join(options)} in its call of attach")
-        return opened
-    network, config = opened
-    base = attach(network, **(attach_options(config) | {"fuse": True} if config else {}) | options)
+        return network
+    defaults: dict[str, Any] = {**attach_options(config), "fuse": True} if config else {}
+    base = attach(network, **defaults | options)
     base.config = config
     return base
 
 
-def _open_model(spec: str | Path) -> Base | tuple[nn.Module, dict[str, Any] | None]:
-    """An attached base, or else a bare network with its folder's config."""
+def _open_model(spec: str | Path) -> tuple[nn.Module, dict[str, Any] | None]:
+    """A folder's network with its config, or what a user's function returns."""
     if (folder := Path(spec)).is_dir():
         config = read_config(folder)
         return load_network(config, folder / NETWORK_WEIGHTS), config
@@ -53,7 +53,7 @@ def _open_model(spec: str | Path) -> Base | tuple[nn.Module, dict[str, Any] | No
     made = _call(Path(file), function)
     if not isinstance(made, nn.Module):
         raise TypeError(f"{spec} must return fapr_fast.attach(model), got {type(made).__name__}")
-    return made if isinstance(made, Base) else (made, None)
+    return made, None
 
 
 def _call(file: Path, function: str) -> Any:
@@ -74,7 +74,7 @@ def _call(file: Path, function: str) -> Any:
 
 def store_base(base: Base, folder: str | Path) -> dict[str, Any]:
     """Write what can be rebuilt without the user's code into `folder`, and return the record for `restore_base`."""
-    record = {"kind": PREDICTIONS, "fingerprint": base.fingerprint(), "settings": base.settings()}
+    record: dict[str, Any] = {"kind": PREDICTIONS, "fingerprint": base.fingerprint(), "settings": base.settings()}
     if isinstance(base, AttachedBase):
         stands_alone = base.config is not None and base.settings()["preprocess"] != "custom"
         record |= {"kind": "folder" if stands_alone else "code", "config": base.config, "response": _response(base)}
@@ -98,19 +98,18 @@ def restore_base(record: Mapping[str, Any], folder: str | Path, base: nn.Module 
         kind, settings, fingerprint = record["kind"], record["settings"], record["fingerprint"]
         if kind == PREDICTIONS:
             return _restore_encoder(settings, Path(folder), base)
-        wiring, response = Wiring.from_json(settings["wiring"]), record["response"]
+        wiring, config, response = Wiring.from_json(settings["wiring"]), record["config"], record["response"]
     except (KeyError, TypeError) as error:
         raise ValueError(f"the record of the base in {folder} is damaged: {error!r}") from None
     if base is None and kind != "folder":
         raise ValueError(f"{folder} was fitted on your own model: name it again with base= (--base file.py:function)")
+    if base == PREDICTIONS or isinstance(base, PredictionsBase):
+        raise _another_base("the run repairs a model's masks, not saved predictions")
     if base is None:
-        opened: Any = load_network(record["config"], Path(folder) / WEIGHTS), record["config"]
-    elif isinstance(base, nn.Module):
-        opened = base if isinstance(base, Base) else (frozen_copy(base), None)
+        network = load_network(config, Path(folder) / WEIGHTS)
     else:
-        opened = PredictionsBase() if base == PREDICTIONS else _open_model(base)
-        opened = opened if isinstance(opened, Base) else (frozen_copy(opened[0]), opened[1])
-    restored = opened if isinstance(opened, Base) else _rewired(*opened, settings, wiring)
+        network, config = (base, None) if isinstance(base, nn.Module) else _open_model(base)
+    restored = network if isinstance(network, AttachedBase) else _rewired(network, config, settings, wiring)
     if restored.fingerprint() != fingerprint:
         raise _another_base(_difference(restored, settings))
     if not torch.allclose(torch.tensor(_response(restored)), torch.tensor(response), rtol=1e-3, atol=1e-4):
@@ -130,6 +129,8 @@ def _restore_encoder(settings: Mapping[str, Any], folder: Path, given: nn.Module
 def _rewired(network: nn.Module, config: Any, settings: Mapping[str, Any], wiring: Wiring) -> AttachedBase:
     if settings["preprocess"] == "custom":
         raise ValueError("the run has a preprocessing function of its own: pass attach(model, preprocess=...)")
+    # A network without a config is the user's, and must not get our hooks.
+    network = network if config else frozen_copy(network)
     try:
         base = AttachedBase(
             network, resolve_preprocess(settings["preprocess"]), settings["size"], wiring, fuse=bool(config)

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -56,7 +57,7 @@ class Trace(TorchFunctionMode):
         self._nesting = 1
         with ExitStack() as hooks:
             for name, module in network.named_modules():
-                if name:
+                if name and not isinstance(module, ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(partial(self._leave, name)))
             # Our own fused ops would hide their layers.
@@ -64,7 +65,15 @@ class Trace(TorchFunctionMode):
                 self.tensors = tensors_in(network(inputs))
         for value in self.values:
             value.sites = {self._plainest(site): nesting for site, nesting in value.sites.items()}
-        self.outputs = {path: self._value_of[t] for path, t in self.tensors.items() if t in self._value_of}
+        self.outputs = {path: self._adopt(tensor) for path, tensor in self.tensors.items()}
+
+    def _adopt(self, tensor: Tensor) -> Value:
+        """A tensor's value. One from code that we cannot see, such as TorchScript, is taken to follow the last."""
+        if tensor not in self._value_of:
+            last = self.values[-1]
+            self.values.append(Value(len(self.values), tuple(tensor.shape), "", None, [last], last.layers))
+            self._value_of[tensor] = self.values[-1]
+        return self._value_of[tensor]
 
     def _plainest(self, site: Site) -> Site:
         return replace(site, call=0) if self.calls[site.place] == 1 else site
@@ -84,11 +93,13 @@ class Trace(TorchFunctionMode):
                 self._value_of[tensor].sites[Site(place, self.calls[place], item)] = self._nesting
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        place = function_place(func)
+        if place in LAYERS and args and args[0].shape[0] == self.batch:
+            self._adopt(args[0])
         inputs = [tensor for tensor in tensors_in((args, kwargs)).values() if tensor in self._value_of]
         versions = {id(tensor): tensor._version for tensor in inputs}
         sources = [self._value_of[tensor] for tensor in inputs]
         result = func(*args, **kwargs or {})
-        place = function_place(func)
         for tensor in tensors_in(args[0] if place == "setitem()" else result).values() if inputs else ():
             if versions.get(id(tensor)) != tensor._version:
                 self._record(tensor, place, inputs, sources)

@@ -28,7 +28,7 @@ def test_logits_within_0_and_1_are_still_logits(tiny, images):
 
 
 def test_two_channel_logits_2_and_1_give_0_269(tiny, images):
-    model = tiny(classes=2, finish=lambda logits, sides: 0 * logits + torch.tensor([2.0, 1.0]).view(2, 1, 1))
+    model = tiny(finish=lambda logits, sides: torch.tensor([2.0, 1.0]).view(2, 1, 1).expand(len(logits), 2, 32, 32))
     torch.testing.assert_close(attach(model, size=32)(images).probability, torch.full((2, 1, 32, 32), 0.268941))
 
 

@@ -235,6 +235,23 @@ def test_a_wrapped_ukan_shows_the_papers_pyramid():
     torch.testing.assert_close(list(features), network.logits_and_pyramid(images)[1])
 
 
+class Opaque(nn.Module):
+    def forward(self, x):
+        return torch.from_numpy(x.numpy().clip(0))
+
+
+def test_the_trace_bridges_code_that_it_cannot_see():
+    stages = [layer for a, b in [(1, 4), (4, 8), (8, 12)] for layer in (nn.Conv2d(a, b, 2, 2), Opaque())]
+    base, _ = check_base(nn.Sequential(*stages, nn.Conv2d(12, 1, 1), nn.Upsample(scale_factor=8), Opaque()), (32, 32))
+    assert base.channels == (4, 8, 12)
+
+
+def test_maps_that_do_not_lead_to_the_mask_serve_when_no_others_do():
+    model = ContextNet()
+    model.register_forward_hook(lambda module, args, output: args[0][:, :1])
+    assert check_base(model, (32, 32))[0].channels == (8, 16, 32)
+
+
 def test_errors_list_the_candidates():
     with pytest.raises(ValueError, match=r"no feature maps.*candidates are 0:input \(3x16x16\), 0 \(1x16x16\)"):
         attach(nn.Sequential(nn.Conv2d(3, 1, 1)), size=16)

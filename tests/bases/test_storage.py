@@ -140,7 +140,7 @@ def test_a_run_refuses_another_base_by_fingerprint(tiny, tmp_path):
         (fapr.attach(model, size=32), "preprocess is none"),
         (fapr.attach(model, lambda x: 2 * x, size=64), "size is"),
         (fapr.attach(tiny(4), lambda x: 2 * x, size=32), "taps"),
-        ("predictions", "size is"),
+        ("predictions", "not saved predictions"),
     ]:
         with pytest.raises(ValueError, match=f"fingerprint.*{reason}"):
             fapr.load(run, base=other)

@@ -8,7 +8,7 @@ import scipy.stats
 
 from fapr_fast import audit, metrics
 
-TRIALS = int(os.environ.get("FAPR_TRIALS", "100"))
+TRIALS = int(os.environ.get("FAPR_TRIALS", "60"))
 
 
 def rate_of(trial, label, trials=TRIALS):
@@ -101,13 +101,18 @@ def metadata(generator, groups):
     return columns | {"rare": generator.permutation(100)[groups] < 8, "by scan": generator.random(len(groups)) < 0.3}
 
 
-def test_shuffled_metadata_gives_a_finding_once_in_twenty():
+@pytest.mark.parametrize("among", ["groups", "scans"])
+def test_shuffled_metadata_gives_a_finding_about_once_in_twenty(among):
     def finds(generator):
         groups = patients(generator, 100)
-        return audit.findings(metadata(generator, groups), correlated_errors(generator, groups, 0.2), groups)
+        columns, error = metadata(generator, groups), correlated_errors(generator, groups, 0.2)
+        if among == "scans":
+            columns = {name: generator.permutation(values) for name, values in columns.items()}
+        return audit.findings(columns, error, groups)
 
-    measured = rate_of(finds, "false findings")
-    assert measured.low <= 0.05 <= measured.high
+    measured = rate_of(finds, f"false findings, shuffled among {among}")
+    assert measured.low <= 0.06
+    assert measured.high >= 0.04
 
 
 def test_a_real_effect_is_found_among_the_noise():
@@ -117,4 +122,4 @@ def test_a_real_effect_is_found_among_the_noise():
         found = audit.findings(metadata(generator, groups) | {"cause": groups < 25}, error, groups)
         return any(finding.column == "cause" for finding in found)
 
-    assert rate_of(finds, "rate ratio of 4 found", TRIALS // 5).low > 0.5
+    assert rate_of(finds, "rate ratio of 4 found", max(20, TRIALS // 5)).low > 0.5

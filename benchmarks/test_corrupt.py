@@ -49,7 +49,7 @@ def per_sample(morph, blur):
 
 def opencv_morph(mask, radius):
     # The distance transform costs the same at any radius, and wins from about here.
-    if abs(radius) <= 20:
+    if abs(radius) <= 13:
         return (cv2.dilate if radius > 0 else cv2.erode)(mask, disc(abs(radius)))
     distance = cv2.distanceTransform(mask if radius < 0 else 1 - mask, cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
     return (distance > -radius if radius < 0 else distance <= radius).view(np.uint8)

@@ -108,7 +108,8 @@ class KANBlock(nn.Module):
         x = to_maps(self.norm2(tokens))
         layers: list[Any] = list(self.layer)
         for linear, depthwise in zip(layers[::2], layers[1::2], strict=True):
-            x = kan_round(x, *linear.tensors(), *_folded(depthwise.dwconv, depthwise.bn))
+            base, spline, scaler = linear.tensors()
+            x = kan_round(x, base, spline, scaler, *_folded(depthwise.dwconv, depthwise.bn))
         return tokens + to_tokens(x)
 
 

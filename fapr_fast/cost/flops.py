@@ -1,6 +1,7 @@
 """Multiply-accumulates (MACs) in convolutions and matrix products. One MAC is two FLOPs; fvcore calls it one."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -51,7 +52,9 @@ def count_macs(module: nn.Module, *inputs: Any) -> Macs:
 
 def count_nominal(module: nn.Module, *inputs: Any) -> int:
     """fvcore's count of the plain path."""
-    analysis = require("fvcore.nn").FlopCountAnalysis(_Traceable(module, inputs), _tensors(inputs))
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # fvcore's use of TorchScript
+        fvcore = require("fvcore.nn")
+    analysis = fvcore.FlopCountAnalysis(_Traceable(module, inputs), _tensors(inputs))
     analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
     with reference(), _unfused():
         counts = analysis.set_op_handle(**_PRODUCT_HANDLES).by_operator()

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 MODES = ("default", "plain", "compiled")
+TF32_SWITCHES = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
 
 
 class Latency(NamedTuple):
@@ -49,7 +50,7 @@ def measure_footprint(module: nn.Module, *inputs: Any, mode: str = "default", se
     check_options(mode, seconds)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TORCHINDUCTOR_FREEZING": "1"}
     settings = {"mode": mode, "seconds": seconds, "threads": torch.get_num_threads()}
-    settings["tf32"] = torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision
+    settings["tf32"] = [switch.fp32_precision for switch in TF32_SWITCHES]
     with tempfile.TemporaryDirectory() as folder:
         job, result = Path(folder, "job.pt"), Path(folder, "result.json")
         # cloudpickle also carries classes that were defined in a script or a notebook.

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from fapr_fast.cost.footprint import Footprint, Latency, Memory
+from fapr_fast.cost.footprint import TF32_SWITCHES, Footprint, Latency, Memory
 from fapr_fast.ops.backends import reference
 
 
@@ -73,10 +73,11 @@ def time_calls(call: Callable[[], Any], wait: Callable[[], None], seconds: float
 
 @torch.no_grad()
 def run(
-    module: nn.Module, inputs: tuple[Any, ...], mode: str, seconds: float, threads: int, tf32: tuple[str, str]
+    module: nn.Module, inputs: tuple[Any, ...], mode: str, seconds: float, threads: int, tf32: list[str]
 ) -> Footprint:
     torch.set_num_threads(threads)
-    torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision = tf32
+    for switch, precision in zip(TF32_SWITCHES, tf32, strict=True):
+        switch.fp32_precision = precision
     weights = [*module.eval().parameters(), *module.buffers()]
     gpus = [leaf.device for leaf in tree_leaves((inputs, weights)) if isinstance(leaf, Tensor) and leaf.is_cuda]
     meter = CudaMeter(gpus[0]) if gpus else HostMeter()

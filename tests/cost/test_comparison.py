@@ -9,7 +9,7 @@ from fapr_fast.bases import UKAN, open_base
 from fapr_fast.cli import main
 from fapr_fast.cost import Cost, Report, compare, count_macs, measurement, worker
 from fapr_fast.cost.flops import Macs
-from fapr_fast.cost.footprint import Latency, Memory
+from fapr_fast.cost.footprint import TF32_SWITCHES, Latency, Memory
 from fapr_fast.cost.report import Row
 
 pytest.importorskip("fvcore")
@@ -20,7 +20,7 @@ def in_this_process(monkeypatch):
     """A fresh process for each row would take minutes; test_footprint.py covers it."""
 
     def run(module, *inputs, mode, seconds):
-        tf32 = torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision
+        tf32 = [switch.fp32_precision for switch in TF32_SWITCHES]
         return worker.run(module, inputs, mode, seconds, torch.get_num_threads(), tf32)
 
     monkeypatch.setattr(measurement, "measure_footprint", run)

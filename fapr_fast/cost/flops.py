@@ -107,7 +107,12 @@ class _Traceable(nn.Module):
         self.module, self.inputs = frozen_copy(module), inputs
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return _tensors(self.module(*self.inputs))
+        # Work whose result is never used is still done. A sum keeps it in the trace without keeping its memory.
+        sums: list[Tensor] = []
+        for layer in self.module.modules():
+            if isinstance(layer, nn.modules.conv._ConvNd | nn.Linear):
+                layer.register_forward_hook(lambda layer, inputs, output: sums.append(output.sum()))
+        return *_tensors(self.module(*self.inputs)), *sums
 
 
 def _tensors(value: Any) -> tuple[Tensor, ...]:

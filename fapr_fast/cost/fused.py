@@ -70,6 +70,11 @@ def _kan_round(x: Tensor, *weights: Tensor) -> int:
     return x.numel() * (5 * x.shape[1] + 9)
 
 
+def _route(mask: Tensor, pooled: Tensor, layers: list[Tensor], *rest: Any) -> int:
+    """The hidden layer, and one stage's logit."""
+    return len(mask) * (layers[0].numel() + len(layers[0]))
+
+
 def _as_flops(macs: Callable[..., int]) -> Callable[..., int]:
     def flops(*args: Any, out_val: Any) -> int:
         return 2 * macs(*args)
@@ -86,6 +91,7 @@ MACS_OF: dict[str, Callable[..., int]] = {
     "conv_relu": _conv_relu,
     "decode": _decode,
     "kan_round": _kan_round,
+    "route": _route,
     "stage": _stage,
     "upsample_conv": _upsample_conv,
 }

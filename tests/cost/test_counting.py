@@ -46,6 +46,11 @@ def test_what_is_uncounted_is_listed_and_the_module_is_untouched():
     assert module.training and module[1].num_batches_tracked == 0
 
 
+def test_work_whose_result_is_dropped_still_counts():
+    module = nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), Call(lambda x: torch.zeros(1)))
+    assert count_macs(module, torch.rand(1, 3, 16, 16))[:3] == (55_296,) * 3
+
+
 def test_a_fused_op_counts_its_partial_winograd_tiles():
     inputs = torch.rand(2, 5, 5, 3), torch.rand(2, 3, 9, 6), torch.rand(4, 8, 3, 3)
     counted = count_macs(Call(fapr.ops.upsample_conv), *inputs)
@@ -71,7 +76,8 @@ def test_ukan_executes_a_quarter_of_its_convolutions_and_five_ninths_of_its_spli
     pairs = {"encoder1": 128, "encoder2": 64, "encoder3": 32, **{f"decoder{k}": 2 * 2**k for k in range(1, 6)}}
     weights = [(getattr(network, name).conv[i].weight, side) for name, side in pairs.items() for i in (0, 3)]
     assert counted.nominal == counted.cross_check
-    assert counted.nominal - counted.executed == 4 * edges + sum(w.numel() * side**2 for w, side in weights) * 3 // 4
+    winograd = sum(weight.numel() * side**2 for weight, side in weights if weight.shape[1] >= 16)
+    assert counted.nominal - counted.executed == 4 * edges + winograd * 3 // 4
 
 
 def test_every_fused_op_has_a_formula_or_needs_none():

@@ -122,6 +122,11 @@ def _convert(model: Method, working: Size) -> Any:
     for node in program.model.graph.all_nodes():
         # The exporter notes each node's source line, with paths from the machine that it ran on.
         node.metadata_props.clear()
+    for graph in program.model.graph.subgraphs():
+        # ONNX Runtime would warn of each of these whenever it opens the file.
+        for name, constant in list(graph.initializers.items()):
+            if not constant.uses() and not constant.is_graph_output():
+                del graph.initializers[name]
     return program
 
 

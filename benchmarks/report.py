@@ -32,7 +32,8 @@ def read(paths):
             groups[result["group"]][result["extra_info"]["implementation"]] = result["stats"] | result["extra_info"]
         for group, results in groups.items():
             work, _, workload = group.partition(" | ")
-            works[work][workload] = results
+            if OURS in results and len(results) > 1:
+                works[work][workload] = results
     order = sorted(works, key=lambda work: FIRST.index(work) if work in FIRST else len(FIRST))
     return {work: works[work] for work in order}, list(machines)
 
@@ -86,12 +87,10 @@ def sections(works, machines):
     for work, workloads in works.items():
         yield f"### {work}"
         yield table([row(workload, results) for workload, results in workloads.items()])
-    starts = [
-        {"workload": workload} | {name: number(result["first_result_seconds"]) for name, result in results.items()}
-        for workload, results in works.get(CHARTED[0], {}).items()
-    ]
-    yield "### Seconds to the first result, with export and compilation"
-    yield table(starts)
+    # Later workloads find the compilers loaded and their caches filled.
+    for workload, results in list(works.get(CHARTED[0], {}).items())[:1]:
+        yield "### Seconds to the first result, with export and compilation"
+        yield table([{"workload": workload} | {name: number(r["first_result_seconds"]) for name, r in results.items()}])
 
 
 def draw(works):

@@ -24,5 +24,5 @@ def test_fit(measure, tmp_path, implementation, preset, size, count):
         with IMPLEMENTATIONS[implementation]():
             return fapr.fit(copy.deepcopy(untrained), cases, epochs=1, replay_below=0, device="cpu", progress=False)
 
-    report = measure(f"fit, one epoch, {preset}, {count} phantoms of {size}x{size}", implementation, lambda: fit)
+    report = measure(f"fit, one epoch | {preset}, {count} phantoms of {size}x{size}", implementation, lambda: fit)
     assert report.history[0]["loss"] > 0

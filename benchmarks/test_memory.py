@@ -43,7 +43,7 @@ def test_peak_memory(benchmark, monkeypatch, work, workload, implementation):
     if implementation != "fapr_fast":
         model, arguments = (plain, inputs) if implementation == "eager" else channels_last(plain, inputs)
     model = TrainingStep(model) if work == "training" else model
-    memory = benchmark.pedantic(measure_footprint, (model, *arguments), {"seconds": 0}).memory
     benchmark.group = f"Peak activation memory | {work}, {workload}"
+    memory = benchmark.pedantic(measure_footprint, (model, *arguments), {"seconds": 0}).memory
     benchmark.extra_info.update(implementation=implementation, peak_bytes=memory.kept + memory.working)
     assert memory.working > 0

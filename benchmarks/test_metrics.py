@@ -37,5 +37,5 @@ def masks(batch, side):
 @pytest.mark.parametrize(("batch", "side"), [(1, 256), (32, 64), (16, 256), (2, 1024)])
 def test_per_case_metrics(measure, implementation, score, batch, side):
     pair = masks(batch, side)
-    result = measure(f"per-case metrics {batch}x{side}x{side}", implementation, lambda: lambda: score(*pair))
+    result = measure(f"Per-case metrics | {batch}x{side}x{side}", implementation, lambda: lambda: score(*pair))
     torch.testing.assert_close(result, with_monai(*pair))

@@ -39,7 +39,7 @@ INFERENCE = [
     HEADLINE,
     Workload("paper", "resnet", 1, (128, 128), missed=True),
     Workload("paper", "resnet", 16, (128, 128)),
-    Workload("paper", "ukan", 2, (471, 562)),
+    Workload("paper", "ukan", 1, (471, 562)),
     Workload("paper", "ukan", 1, (1024, 1024)),
     Workload("compact", "ukan", 1, (128, 128)),
     Workload("compact", "resnet", 1, (256, 256)),

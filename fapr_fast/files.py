@@ -12,6 +12,8 @@ def require_new_folder(folder: str | Path) -> Path:
     folder = Path(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} already exists and is not an empty folder: choose another output")
+    if folder.is_mount():
+        raise FileExistsError(f"{folder} is a mount point, which cannot be replaced: choose a new folder inside it")
     return folder
 
 
@@ -29,9 +31,13 @@ def staged_folder(folder: str | Path) -> Iterator[Path]:
     scratch.mkdir()
     try:
         yield scratch
-        scratch.replace(folder)
-    finally:
+    except BaseException:
         shutil.rmtree(scratch, ignore_errors=True)
+        raise
+    try:
+        scratch.replace(folder)
+    except OSError as error:
+        raise OSError(f"could not create {folder} ({error.strerror}): the finished output is in {scratch}") from error
 
 
 @contextmanager

@@ -46,7 +46,8 @@ class Band {
       for (Index k = 1; k <= radius; ++k) line[-k] = line[0], line[width - 1 + k] = line[width - 1];
     for_each_vector(width, [&](Index x, auto lanes) INLINE_LAMBDA {
       Vec most = load(highs + x - radius), least = load(lows + x - radius);
-      for (Index k = 1 - radius; k <= radius; ++k) most = max(most, load(highs + x + k)), least = min(least, load(lows + x + k));
+      for (Index k = 1 - radius; k <= radius; ++k)
+        most = max(most, load(highs + x + k)), least = min(least, load(lows + x + k));
       visit(x, lanes, load(rows[radius] + x * stride, lanes, stride), most - least);
     });
   }

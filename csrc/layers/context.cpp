@@ -13,7 +13,8 @@ namespace {
 constexpr float infinity = std::numeric_limits<float>::infinity();
 
 // The largest of `from` within `radius` steps, and at which step it first occurs.
-void find_maxima(const Strip& strip, Index reach, const float* from, Index radius, Index step, float* values, float* places) {
+void find_maxima(const Strip& strip, Index reach, const float* from, Index radius, Index step, float* values,
+                 float* places) {
   strip.each(reach, [=](Index at) {
     Vec best = load(from + at - radius * step), place = splat(-radius);
     for (Index k = 1 - radius; k <= radius; ++k) {
@@ -28,7 +29,8 @@ void find_maxima(const Strip& strip, Index reach, const float* from, Index radiu
 void collect(const Strip& strip, const float* grad, const float* places, Index radius, Index step, float* collected) {
   strip.each(0, [=](Index at) {
     Vec sum{};
-    for (Index k = -radius; k <= radius; ++k) sum += load(places + at - k * step) == splat(k) ? load(grad + at - k * step) : Vec{};
+    for (Index k = -radius; k <= radius; ++k)
+      sum += load(places + at - k * step) == splat(k) ? load(grad + at - k * step) : Vec{};
     store(collected + at, sum);
   });
 }
@@ -62,7 +64,8 @@ void moments(const View& mask, float* means, int threads) {
 
 void context(const View& mask, Index radius, const View& maps, int threads) {
   maps.expect_writes();
-  const Index height = mask.height, plane = mask.pixels(), scratch_size = Band::scratch_for(mask) + round_up(mask.width, 16);
+  const Index height = mask.height, plane = mask.pixels(),
+              scratch_size = Band::scratch_for(mask) + round_up(mask.width, 16);
   Buffer scratch(threads * scratch_size / L);
   std::vector<float> row_sums(mask.samples * height);
   maps.typed([&](auto* all) {
@@ -77,8 +80,12 @@ void context(const View& mask, Index radius, const View& maps, int threads) {
         band.row(n, y, [=](Index x, auto lanes, Vec value, Vec spread) INLINE_LAMBDA {
           store(values + x, value), store(to + plane + x, spread, lanes);
         });
-        for_each_vector(mask.width, [=, &sum](Index x, auto lanes) INLINE_LAMBDA { store(to + x, load(values + x), lanes), sum += load(values + x); });
-        for_each_vector(mask.width, [=](Index x, auto lanes) INLINE_LAMBDA { store(to + 2 * plane + x, uncertainty(load(values + x)), lanes); });
+        for_each_vector(mask.width, [=, &sum](Index x, auto lanes) INLINE_LAMBDA {
+          store(to + x, load(values + x), lanes), sum += load(values + x);
+        });
+        for_each_vector(mask.width, [=](Index x, auto lanes) INLINE_LAMBDA {
+          store(to + 2 * plane + x, uncertainty(load(values + x)), lanes);
+        });
         row_sums[row] = total(sum);
       }
     });
@@ -93,7 +100,8 @@ void context(const View& mask, Index radius, const View& maps, int threads) {
   });
 }
 
-void context_backward(const View& grad, const View& mask, Index radius, const float* area_grad, const View& grad_mask, int threads) {
+void context_backward(const View& grad, const View& mask, Index radius, const float* area_grad, const View& grad_mask,
+                      int threads) {
   grad_mask.expect_writes();
   Strip::cover(mask, 2 * radius, 8, threads, [&](int, const Strip& strip) {
     float *values = strip.plane(0), *sum = strip.plane(1), *incoming = strip.plane(2), *row_maxima = strip.plane(3);

@@ -12,7 +12,7 @@ namespace fapr {
 // How a convolution is shared between threads and cut to fit the caches. It depends on shapes alone.
 struct Plan {
   int threads, row_parts, panel_parts;
-  Index tiles;        // transformed at a time by one thread
+  Index tiles;          // transformed at a time by one thread
   bool shared_filters;  // small weights are transformed once, for all threads
   Index shared_scratch, part_scratch;
 
@@ -33,8 +33,8 @@ struct Epilogue {
 Plan plan_convolution(const Input& input, const View& output, int threads, bool in_place = false);
 
 // If the plan allows it, a blocked `output` may be the input's `main`.
-void convolve(const Input& input, const Weight& weight, const View& output, const Epilogue& epilogue,
-              const Plan& plan, Vec* scratch);
+void convolve(const Input& input, const Weight& weight, const View& output, const Epilogue& epilogue, const Plan& plan,
+              Vec* scratch);
 
 // With scratch memory of its own, and a plan that suits `output`.
 void convolve(const Input& input, const Weight& weight, const View& output, const Epilogue& epilogue, int threads);

@@ -22,8 +22,10 @@ class Layers {
       const View skip = skip_of(index / 2), size = skip.channels ? skip : logits;
       const Index below = index ? layers.back().output.channels : decoder.features.back().channels;
       const Elements* parameters = &decoder.parameters[3 * index];
-      layers.push_back({{parameters[0], below + (index % 2 ? 0 : skip.channels)}, parameters[1].as_floats(width),
-                        parameters[2].as_floats(width), View::blocked_at(nullptr, samples, width, size.height, size.width)});
+      layers.push_back({{parameters[0], below + (index % 2 ? 0 : skip.channels)},
+                        parameters[1].as_floats(width),
+                        parameters[2].as_floats(width),
+                        View::blocked_at(nullptr, samples, width, size.height, size.width)});
     }
     logit_weight = decoder.parameters[3 * layers.size()].as_floats(decoder.widths.back());
     logit_bias = decoder.parameters.back().as_floats(1)[0];
@@ -96,7 +98,7 @@ void project(const Layers& net, const View& logits, int threads) {
     float* to = static_cast<float*>(logits.data) + logits.offset(n, 0, y);
     for (Index x = 0; x < width; x += L) {
       Vec square[L], sum = splat(net.logit_bias);
-      UNROLL for (int lane = 0; lane < L; ++lane) square[lane] = sums[x + lane];
+  UNROLL for (int lane = 0; lane < L; ++lane) square[lane] = sums[x + lane];
       transpose(square);
       UNROLL for (int lane = 0; lane < L; ++lane) sum += square[lane];
       store(to + x, sum, width - x);

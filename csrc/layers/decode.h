@@ -17,7 +17,7 @@ struct Decoder {
 void decode(const Decoder& decoder, const View& logits, float* saved, int threads);
 
 // Adds to the FP32 `grad_parameters`, and writes `grad_features` unless it is empty.
-void decode_backward(const Decoder& decoder, const View& grad, float* saved, const std::vector<Elements>& grad_parameters,
-                     const std::vector<View>& grad_features, int threads);
+void decode_backward(const Decoder& decoder, const View& grad, float* saved,
+                     const std::vector<Elements>& grad_parameters, const std::vector<View>& grad_features, int threads);
 
 }  // namespace fapr

@@ -24,7 +24,7 @@ struct Weight : Elements {
     load_stored(in, {first_input + out.begin, first_input + out.end}, stored);
     for (int tap = 0; tap < 9; ++tap) {
       Vec square[L];
-      UNROLL for (int lane = 0; lane < L; ++lane) square[lane] = stored[lane * 9 + 8 - tap];
+    UNROLL for (int lane = 0; lane < L; ++lane) square[lane] = stored[lane * 9 + 8 - tap];
       transpose(square);
       UNROLL for (int lane = 0; lane < L; ++lane) block[lane * 9 + tap] = square[lane];
     }

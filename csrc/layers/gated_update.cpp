@@ -27,7 +27,9 @@ void for_each_piece(const View& shape, int threads, Work work) {
 template <class T>
 struct Maps {
   explicit Maps(const Update& update)
-      : mask(static_cast<T*>(update.mask.data)), candidate(static_cast<T*>(update.candidate.data)), gate(static_cast<T*>(update.pixel_gate.data)) {}
+      : mask(static_cast<T*>(update.mask.data)),
+        candidate(static_cast<T*>(update.candidate.data)),
+        gate(static_cast<T*>(update.pixel_gate.data)) {}
   T *mask, *candidate, *gate;
 };
 
@@ -42,7 +44,9 @@ void gated_update(const Update& inputs, const View& updated, int threads) {
       T* const to = result;
       for_each_vector(range.size(), [=](Index step, auto lanes) INLINE_LAMBDA {
         const Index at = range.begin + step;
-        store(to + at, blend(load(in.mask + at, lanes), load(in.candidate + at, lanes), opening * load(in.gate + at, lanes)), lanes);
+        store(to + at,
+              blend(load(in.mask + at, lanes), load(in.candidate + at, lanes), opening * load(in.gate + at, lanes)),
+              lanes);
       });
     });
   });
@@ -61,14 +65,17 @@ void gated_update_backward(const View& grad, const Update& inputs, const Update&
       for_each_vector(range.size(), [=, &sum](Index step, auto lanes) INLINE_LAMBDA {
         const Index at = range.begin + step;
         const Vec outer = load(incoming + at, lanes), pixel = load(in.gate + at, lanes);
-        const Vec pull = outer * (load(in.candidate + at, lanes) - load(in.mask + at, lanes)), moved = outer * (opening * pixel);
-        store(out.mask + at, outer - moved, lanes), store(out.candidate + at, moved, lanes), store(out.gate + at, pull * opening, lanes);
+        const Vec pull = outer * (load(in.candidate + at, lanes) - load(in.mask + at, lanes)),
+                  moved = outer * (opening * pixel);
+        store(out.mask + at, outer - moved, lanes), store(out.candidate + at, moved, lanes),
+            store(out.gate + at, pull * opening, lanes);
         sum += pull * pixel;
       });
       sums[item] = total(sum);
     });
   });
-  for (Index n = 0; n < grad.samples; ++n) grads.sample_gate[n] = std::accumulate(&sums[n * pieces], &sums[n * pieces] + pieces, 0.0);
+  for (Index n = 0; n < grad.samples; ++n)
+    grads.sample_gate[n] = std::accumulate(&sums[n * pieces], &sums[n * pieces] + pieces, 0.0);
 }
 
 }  // namespace fapr

@@ -58,7 +58,7 @@ INLINE void load_transposed(const float* from, Index stride, Index outputs, Inde
 struct alignas(64) PanelWeights {
   Vec base[chunk][panel_vectors], spline[chunk * splines][panel_vectors];
 
-  __attribute__((noinline)) void fill(const KanWeights& weights, Index channels, Index output, Index input) {
+  NOINLINE void fill(const KanWeights& weights, Index channels, Index output, Index input) {
     const Index at = output * channels + input, outputs = channels - output, inputs = channels - input;
     Vec scaler[chunk][panel_vectors];
     load_transposed<chunk>(weights.base + at, channels, outputs, inputs, base);
@@ -86,7 +86,7 @@ INLINE void accumulate(const Basis* basis, const PanelWeights& weights, Vec* sum
       UNROLL for (int token = 0; token < Tokens; ++token) tile.sums[token][vector] += values[token] * weight;
     }
   };
-  _Pragma("GCC unroll 1") for (int input = 0; input < chunk; ++input) {
+  NO_UNROLL for (int input = 0; input < chunk; ++input) {
     add_shared(weights.base[input], [&](const Basis& own) INLINE_LAMBDA { return own.silu[input]; });
     UNROLL for (int j = 0; j < Shared; ++j)
       add_shared(weights.spline[input * splines + active + j], [&](const Basis& own) INLINE_LAMBDA { return own.spline[j][input]; });

@@ -63,7 +63,9 @@ void with_norm(const View& x, Index groups, Elements weight, Elements bias, Elem
 
 PYBIND11_MODULE(MODULE_NAME, module) {
   module.attr("LANES") = L;
-  auto def = [&](const char* name, auto function) { module.def(name, function, py::call_guard<py::gil_scoped_release>()); };
+  auto def = [&](const char* name, auto function) {
+    module.def(name, function, py::call_guard<py::gil_scoped_release>());
+  };
 
   def("context", context);
   def("context_backward", [](View grad, View mask, Index radius, Elements area_grad, View grad_mask, int threads) {
@@ -71,55 +73,65 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   });
   def("moments", [](View mask, Elements means, int threads) { moments(mask, fp32(means), threads); });
 
-  def("gated_update", [](Elements mask, Elements candidate, Elements pixel_gate, Elements sample_gate, View updated, int threads) {
-    gated_update({mask, candidate, pixel_gate, sample_gate.as_floats(updated.samples).data()}, updated, threads);
-  });
-  def("gated_update_backward", [](View grad, std::array<Elements, 4> inputs, std::array<Elements, 4> grads, int threads) {
-    gated_update_backward(grad, {inputs[0], inputs[1], inputs[2], inputs[3].as_floats(grad.samples).data()},
-                          {grads[0], grads[1], grads[2], fp32(grads[3])}, threads);
-  });
+  def("gated_update",
+      [](Elements mask, Elements candidate, Elements pixel_gate, Elements sample_gate, View updated, int threads) {
+        gated_update({mask, candidate, pixel_gate, sample_gate.as_floats(updated.samples).data()}, updated, threads);
+      });
+  def("gated_update_backward",
+      [](View grad, std::array<Elements, 4> inputs, std::array<Elements, 4> grads, int threads) {
+        gated_update_backward(grad, {inputs[0], inputs[1], inputs[2], inputs[3].as_floats(grad.samples).data()},
+                              {grads[0], grads[1], grads[2], fp32(grads[3])}, threads);
+      });
 
-  def("group_norm_gelu", [](View x, Index groups, Elements weight, Elements bias, double eps, View y, Elements statistics, int threads) {
-    with_norm(x, groups, weight, bias, statistics, [&](const Norm& norm) { group_norm_gelu(x, norm, eps, y, threads); });
-  });
-  def("group_norm_gelu_backward", [](View grad, View x, Index groups, Elements weight, Elements bias, Elements statistics,
-                                     View grad_x, Elements grad_weight, Elements grad_bias, int threads) {
-    with_norm(x, groups, weight, bias, statistics, [&](const Norm& norm) {
-      group_norm_gelu_backward(grad, x, norm, grad_x, fp32(grad_weight), fp32(grad_bias), threads);
-    });
-  });
+  def("group_norm_gelu",
+      [](View x, Index groups, Elements weight, Elements bias, double eps, View y, Elements statistics, int threads) {
+        with_norm(x, groups, weight, bias, statistics,
+                  [&](const Norm& norm) { group_norm_gelu(x, norm, eps, y, threads); });
+      });
+  def("group_norm_gelu_backward",
+      [](View grad, View x, Index groups, Elements weight, Elements bias, Elements statistics, View grad_x,
+         Elements grad_weight, Elements grad_bias, int threads) {
+        with_norm(x, groups, weight, bias, statistics, [&](const Norm& norm) {
+          group_norm_gelu_backward(grad, x, norm, grad_x, fp32(grad_weight), fp32(grad_bias), threads);
+        });
+      });
 
   def("upsample_conv", [](View x, View skip, Elements weight, View y, int threads) {
     y.expect_writes();
     convolve(doubled(x, skip), {weight, x.channels + skip.channels}, y, {}, threads);
   });
-  def("upsample_conv_backward", [](View grad, View x, View skip, Elements weight, View grad_x, View grad_skip, Elements grad_weight, int threads) {
+  def("upsample_conv_backward", [](View grad, View x, View skip, Elements weight, View grad_x, View grad_skip,
+                                   Elements grad_weight, int threads) {
     const Index inputs = x.channels + skip.channels;
     upsample_conv_backward(doubled(x, skip), {weight, inputs}, grad, grad_x, grad_skip, {grad_weight, inputs}, threads);
   });
   def("conv_relu", [](View x, Elements weight, Elements scale, Elements shift, View residual, View y, int threads) {
     const auto scales = scale.as_floats(y.channels), shifts = shift.as_floats(y.channels);
     y.expect_writes();
-    convolve({x}, {weight, x.channels}, y, {.scale = scales.data(), .shift = shifts.data(), .residual = residual}, threads);
+    convolve({x}, {weight, x.channels}, y, {.scale = scales.data(), .shift = shifts.data(), .residual = residual},
+             threads);
   });
 
-  def("kan_round", [](View x, std::array<Elements, 6> w, View y, int threads) { kan_round(x, {fp32(w[0]), fp32(w[1]), fp32(w[2]), fp32(w[3]), fp32(w[4]), fp32(w[5])}, y, threads); });
-
-  def("decode", [](std::vector<View> features, std::vector<Elements> parameters, std::vector<Index> widths, Index groups,
-                   View logits, Elements saved, int threads) {
-    decode({features, parameters, widths, groups}, logits, fp32(saved), threads);
+  def("kan_round", [](View x, std::array<Elements, 6> w, View y, int threads) {
+    kan_round(x, {fp32(w[0]), fp32(w[1]), fp32(w[2]), fp32(w[3]), fp32(w[4]), fp32(w[5])}, y, threads);
   });
-  def("decode_backward", [](View grad, std::vector<View> features, std::vector<Elements> parameters, std::vector<Index> widths, Index groups,
-                            Elements saved, std::vector<Elements> grad_parameters, std::vector<View> grad_features, int threads) {
+
+  def("decode", [](std::vector<View> features, std::vector<Elements> parameters, std::vector<Index> widths,
+                   Index groups, View logits, Elements saved,
+                   int threads) { decode({features, parameters, widths, groups}, logits, fp32(saved), threads); });
+  def("decode_backward", [](View grad, std::vector<View> features, std::vector<Elements> parameters,
+                            std::vector<Index> widths, Index groups, Elements saved,
+                            std::vector<Elements> grad_parameters, std::vector<View> grad_features, int threads) {
     decode_backward({features, parameters, widths, groups}, grad, fp32(saved), grad_parameters, grad_features, threads);
   });
 
-  def("stage", [](View mask, Elements area, View decoded, Elements sample_gate, std::array<Elements, 8> heads, Index width,
-                  bool removes, Index radius, std::array<View, 4> results, int threads) {
-    stage(mask, area.as_floats(mask.samples).data(), decoded, sample_gate.as_floats(mask.samples).data(), {&heads[0], width},
-          {&heads[4], width}, removes, radius, {results[0], results[1], results[2], results[3]}, threads);
+  def("stage", [](View mask, Elements area, View decoded, Elements sample_gate, std::array<Elements, 8> heads,
+                  Index width, bool removes, Index radius, std::array<View, 4> results, int threads) {
+    stage(mask, area.as_floats(mask.samples).data(), decoded, sample_gate.as_floats(mask.samples).data(),
+          {&heads[0], width}, {&heads[4], width}, removes, radius, {results[0], results[1], results[2], results[3]},
+          threads);
   });
-  def("head_backward", [](View grad, View maps, std::array<Elements, 4> head, Index width, View grad_maps, Elements grad_parameters, int threads) {
-    head_backward(grad, maps, {head.data(), width}, grad_maps, fp32(grad_parameters), threads);
-  });
+  def("head_backward",
+      [](View grad, View maps, std::array<Elements, 4> head, Index width, View grad_maps, Elements grad_parameters,
+         int threads) { head_backward(grad, maps, {head.data(), width}, grad_maps, fp32(grad_parameters), threads); });
 }

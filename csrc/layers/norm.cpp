@@ -92,7 +92,8 @@ class Columns {
     };
     if (x_.blocked) return column(piece % x_.blocks() * L, piece * x_.width * L, (piece + 1) * x_.width * L, L);
     if (planar_) {
-      Index per_plane = pieces_ / x_.channels, c = piece / per_plane, begin = c * x_.pixels() + piece % per_plane * piece_;
+      Index per_plane = pieces_ / x_.channels, c = piece / per_plane,
+            begin = c * x_.pixels() + piece % per_plane * piece_;
       return column(c, begin, std::min(begin + piece_, (c + 1) * x_.pixels()), L);
     }
     const Index begin = piece * piece_, end = std::min(begin + piece_, x_.channels * x_.pixels());
@@ -135,7 +136,8 @@ bool refine_statistics(const T* x, const View& shape, const Columns& columns, co
   bool trusted = true;
   for (Index group = 0; group < shape.samples * norm.groups; ++group) {
     Sums all;
-    for (Index c = group * members; c < (group + 1) * members; ++c) all.first += sums[c].first, all.second += sums[c].second;
+    for (Index c = group * members; c < (group + 1) * members; ++c)
+      all.first += sums[c].first, all.second += sums[c].second;
     trusted &= !(all.first * all.first > 0.8 * count * all.second);
     norm.statistics[group] = statistics_of(all, count, norm.statistics[group].mean, eps);
   }
@@ -201,9 +203,7 @@ void backward(const T* grad, const T* x, const View& shape, const Norm& norm, T*
 template <class Work>
 void for_cached_samples(const View& x, int threads, Work work) {
   Index step = samples_per_pass(x.samples, 4 * x.channels * x.pixels(), threads);
-  for_each_pass(x.samples, step, [&](Range range) {
-    x.sliced(range).typed([&](auto* data) { work(data, range); });
-  });
+  for_each_pass(x.samples, step, [&](Range range) { x.sliced(range).typed([&](auto* data) { work(data, range); }); });
 }
 
 }  // namespace
@@ -220,8 +220,8 @@ void group_norm_gelu(const View& x, const Norm& norm, double eps, const View& y,
   });
 }
 
-void group_norm_gelu_backward(const View& grad, const View& x, const Norm& norm, const View& grad_x,
-                              float* grad_weight, float* grad_bias, int threads) {
+void group_norm_gelu_backward(const View& grad, const View& x, const Norm& norm, const View& grad_x, float* grad_weight,
+                              float* grad_bias, int threads) {
   if (!grad_x.blocked) grad_x.expect_writes();
   for_cached_samples(x, threads, [&]<class T>(T* data, Range range) {
     backward(static_cast<T*>(grad.sliced(range).data), data, x.sliced(range), norm.from_sample(range.begin),

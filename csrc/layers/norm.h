@@ -50,7 +50,7 @@ struct Norm {
 void group_norm_gelu(const View& x, const Norm& norm, double eps, const View& y, int threads);
 
 // Adds to grad_weight and grad_bias. grad_x may be grad.
-void group_norm_gelu_backward(const View& grad, const View& x, const Norm& norm, const View& grad_x,
-                              float* grad_weight, float* grad_bias, int threads);
+void group_norm_gelu_backward(const View& grad, const View& x, const Norm& norm, const View& grad_x, float* grad_weight,
+                              float* grad_bias, int threads);
 
 }  // namespace fapr

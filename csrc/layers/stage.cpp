@@ -20,7 +20,8 @@ struct Head {
       values.resize(width * each);
       return values;
     };
-    weight = padded(0, taps), bias = padded(1, 1), logit_weight = padded(2, 1), logit_bias = head.tensors[3].as_floats(1)[0];
+    weight = padded(0, taps), bias = padded(1, 1), logit_weight = padded(2, 1),
+    logit_bias = head.tensors[3].as_floats(1)[0];
   }
 
   Index width;
@@ -33,13 +34,13 @@ struct Head {
     tile.fill([&](int row, int) INLINE_LAMBDA { return splat(bias[unit + row]); });
     const float* filter = &weight[unit * taps];
     const Index pitch = strip.pitch;
-    _Pragma("GCC unroll 1") for (int map = 0; map < 4; ++map, maps += strip.plane_size, filter += 9)
+    NO_UNROLL for (int map = 0; map < 4; ++map, maps += strip.plane_size, filter += 9)
       UNROLL for (int tap = 0; tap < 9; ++tap) tile.add(filter + tap, taps, maps + (tap / 3 - 1) * pitch + tap % 3 - 1);
     return tile;
   }
 
   // Reads planes 0 to 3, after giving them the convolution's zero padding.
-  __attribute__((noinline)) void apply(const Strip& strip, float* logits) const {
+  NOINLINE void apply(const Strip& strip, float* logits) const {
     for (int map = 0; map < 4; ++map) strip.fill_outside(1, 0, strip.plane(map));
     const float* maps = strip.plane(0);
     for (Index at = 0, end = strip.rows.size() * strip.pitch; at < end; at += span * L) {
@@ -58,7 +59,7 @@ struct Head {
 constexpr Index grad_plane = 4, own_grad_plane = 5, result_planes = 6, hidden_planes = 10;
 
 // The gradient before GELU, on the strip and a row either side. Also sums the 1x1 weights' gradients.
-__attribute__((noinline)) void hidden_gradients(const Head& head, const Strip& strip, Index unit, double* sums) {
+NOINLINE void hidden_gradients(const Head& head, const Strip& strip, Index unit, double* sums) {
   const float *maps = strip.plane(0), *grad = strip.plane(grad_plane), *own_grad = strip.plane(own_grad_plane);
   float* hidden = strip.plane(hidden_planes + unit);
   const Index plane_size = strip.plane_size;
@@ -72,7 +73,7 @@ __attribute__((noinline)) void hidden_gradients(const Head& head, const Strip& s
   for (int row = 0; row < units; ++row) sums[(unit + row) * (taps + 2) + taps + 1] += total(products[row]);
 }
 
-__attribute__((noinline)) void filter_gradients(const Strip& strip, Index unit, double* sums) {
+NOINLINE void filter_gradients(const Strip& strip, Index unit, double* sums) {
   const float* hidden = strip.plane(hidden_planes + unit);
   const Index plane_size = strip.plane_size;
   for (int tap = 0; tap < taps; tap += 3) {
@@ -93,7 +94,7 @@ __attribute__((noinline)) void filter_gradients(const Strip& strip, Index unit, 
   biases.each([&](int row, int, Vec sum) INLINE_LAMBDA { sums[(unit + row) * (taps + 2) + taps] += total(sum); });
 }
 
-__attribute__((noinline)) void map_gradients(const Head& head, const Strip& strip) {
+NOINLINE void map_gradients(const Head& head, const Strip& strip) {
   const Index pitch = strip.pitch, plane_size = strip.plane_size;
   const float* hidden = strip.plane(hidden_planes);
   float* results = strip.plane(result_planes);

@@ -11,8 +11,12 @@ constexpr Index plane_slack = 8 * L;
 class Strip {
  public:
   Strip(const View& map, Index margin, Index plane_count, float* scratch)
-      : height(map.height), width(map.width), margin(margin), pitch(pitch_for(map, margin)),
-        plane_size(plane_size_for(map, margin)), scratch_(scratch) {
+      : height(map.height),
+        width(map.width),
+        margin(margin),
+        pitch(pitch_for(map, margin)),
+        plane_size(plane_size_for(map, margin)),
+        scratch_(scratch) {
     std::fill_n(scratch, plane_count * plane_size, 0.0f);
   }
 
@@ -36,7 +40,9 @@ class Strip {
   }
 
   // Points at the strip's first pixel. Rows and columns up to the margin lie around it.
-  float* plane(Index index) const { return scratch_ + index * plane_size + round_up(margin * (pitch + 1), L) + plane_slack; }
+  float* plane(Index index) const {
+    return scratch_ + index * plane_size + round_up(margin * (pitch + 1), L) + plane_slack;
+  }
 
   // Calls visit(offset) for vectors that cover the strip and `reach` rows either side.
   template <class Visit>
@@ -65,7 +71,9 @@ class Strip {
 
  private:
   static Index pitch_for(const View& map, Index margin) { return round_up(map.width + margin, L); }
-  static Index rows_for(const View& map, Index margin) { return std::min(map.height, std::max<Index>(4096 / map.width, 4 + 4 * margin)); }
+  static Index rows_for(const View& map, Index margin) {
+    return std::min(map.height, std::max<Index>(4096 / map.width, 4 + 4 * margin));
+  }
 
   static Index plane_size_for(const View& map, Index margin) {
     Index size = (rows_for(map, margin) + 2 * margin) * pitch_for(map, margin) + 2 * (margin + plane_slack) + L;

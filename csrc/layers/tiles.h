@@ -1,8 +1,8 @@
 // The input tiles that one thread has transformed and not yet multiplied.
 #pragma once
 
-#include "winograd.h"
 #include "window.h"
+#include "winograd.h"
 
 namespace fapr {
 
@@ -20,7 +20,9 @@ class TileBatch {
  public:
   static constexpr Index most_tiles = 96;
 
-  static Index scratch_for(Index blocks, Index capacity) { return winograd::positions * position_stride(blocks * capacity); }
+  static Index scratch_for(Index blocks, Index capacity) {
+    return winograd::positions * position_stride(blocks * capacity);
+  }
 
   // `values` is laid out (position, block, slot).
   TileBatch(Index blocks, Index capacity, Vec* values)
@@ -50,7 +52,7 @@ class TileBatch {
   }
 
  private:
-  __attribute__((noinline)) void transform(const Window& window, Range tiles) const {
+  NOINLINE void transform(const Window& window, Range tiles) const {
     for (Index block = 0; block < blocks; ++block) {
       const Vec* rows[6];
       for (int i = 0; i < 6; ++i) rows[i] = window.row(i, block);

@@ -28,7 +28,8 @@ void halve(const View& high, const View& low, int threads) {
         }
         line[2 * narrow - 1] = Vec{};
         for (Index x = 0; x < wide; ++x)
-          line[x] = weights[0] * rows[0][x] + weights[1] * rows[1][x] + weights[2] * rows[2][x] + weights[3] * rows[3][x];
+          line[x] =
+              weights[0] * rows[0][x] + weights[1] * rows[1][x] + weights[2] * rows[2][x] + weights[3] * rows[3][x];
         line[-1] = line[0], line[2 * narrow] = line[2 * narrow - 1];
         for (Index x = 0; x < narrow; ++x)
           result[x] = 0.25f * (line[2 * x - 1] + line[2 * x + 2]) + 0.75f * (line[2 * x] + line[2 * x + 1]);
@@ -44,7 +45,8 @@ void upsample_conv_backward(const Input& input, const Weight& weight, const View
   add_weight_gradient(input, grad, grad_weight, threads);
   if (grad_skip.channels) convolve({grad}, weight.transposed_from(input.main.channels), grad_skip, {}, threads);
   if (!grad_main.channels) return;
-  const Index vectors = grad_main.blocks() * grad.pixels(), step = samples_per_pass(grad.samples, vectors * sizeof(Vec), threads);
+  const Index vectors = grad_main.blocks() * grad.pixels(),
+              step = samples_per_pass(grad.samples, vectors * sizeof(Vec), threads);
   Buffer doubled(step * vectors);
   for_each_pass(grad.samples, step, [&](Range range) {
     View high = View::blocked_at(doubled.data(), range.size(), grad_main.channels, grad.height, grad.width);

@@ -65,7 +65,8 @@ struct View : Elements {
     typed([&](auto* all) {
       auto* from = all + offset(n, c, y);
       const Index stride = column_stride;
-      for_each_vector(width, [=](Index x, auto lanes) INLINE_LAMBDA { store(to + x, load(from + x * stride, lanes, stride)); });
+      for_each_vector(width,
+                      [=](Index x, auto lanes) INLINE_LAMBDA { store(to + x, load(from + x * stride, lanes, stride)); });
     });
   }
 
@@ -87,7 +88,7 @@ struct View : Elements {
       Index x = 0;
       for (; along == 1 && x + L <= count; x += L) {
         Vec square[L];
-        UNROLL for (int lane = 0; lane < L; ++lane) square[lane] = lane < lanes ? load(from + lane * across + x) : Vec{};
+    UNROLL for (int lane = 0; lane < L; ++lane) square[lane] = lane < lanes ? load(from + lane * across + x) : Vec{};
         transpose(square);
         UNROLL for (int lane = 0; lane < L; ++lane) to[x + lane] = square[lane];
       }

@@ -20,7 +20,9 @@ struct Input {
     return {begin, std::min(begin + L, main.channels + (joined ? skip.channels : 0))};
   }
 
-  Input sliced(Range range) const { return {main.sliced(range), norm.from_sample(range.begin), doubled, skip.sliced(range)}; }
+  Input sliced(Range range) const {
+    return {main.sliced(range), norm.from_sample(range.begin), doubled, skip.sliced(range)};
+  }
 };
 
 // The six input rows of one row of tiles. Moving down keeps two, so no value is computed twice.
@@ -69,10 +71,12 @@ class Window {
     const Index main_blocks = input_.main.blocks();
     if (n != sample_) {
       sample_ = n, low_ys_[0] = low_ys_[1] = -1;
-      for (Index block = 0; input_.norm.channels && block < main_blocks; ++block) affines_[block] = input_.norm.affine(n, block);
+      for (Index block = 0; input_.norm.channels && block < main_blocks; ++block)
+        affines_[block] = input_.norm.affine(n, block);
     }
     const Vec *near = nullptr, *far = nullptr;
-    if (input_.doubled) near = low_row(y / 2), far = low_row(std::clamp<Index>(y / 2 + (y % 2 ? 1 : -1), 0, input_.main.height - 1));
+    if (input_.doubled)
+      near = low_row(y / 2), far = low_row(std::clamp<Index>(y / 2 + (y % 2 ? 1 : -1), 0, input_.main.height - 1));
     for (Index block = 0; block < input_.blocks(); ++block) {
       Vec* to = row + block * pitch_ + 1;
       if (block >= main_blocks) input_.skip.load_block_row(n, y, block - main_blocks, {0, width_}, to);

@@ -19,14 +19,19 @@ using Line = std::array<Vec, N>;
 
 INLINE Line<6> input(Line<6> d) {
   Vec even_a = d[4] - b2 * d[2], odd_a = d[3] - b2 * d[1], even_b = d[4] - a2 * d[2], odd_b = d[3] - a2 * d[1];
-  return {d[0] + d[4] - (a2 + b2) * d[2], even_a + a * odd_a, even_a - a * odd_a,
-          even_b + b * odd_b,             even_b - b * odd_b, d[1] + d[5] - (a2 + b2) * d[3]};
+  return {
+      d[0] + d[4] - (a2 + b2) * d[2], even_a + a * odd_a, even_a - a * odd_a, even_b + b * odd_b, even_b - b * odd_b,
+      d[1] + d[5] - (a2 + b2) * d[3]};
 }
 
 INLINE Line<6> filter(Line<3> g) {
   Vec even_a = a_scale * g[0] + a_scale * a2 * g[2], even_b = b_scale * g[0] + b_scale * b2 * g[2];
-  return {g[0], even_a + a_scale * a * g[1], even_a - a_scale * a * g[1],
-          even_b + b_scale * b * g[1], even_b - b_scale * b * g[1], g[2]};
+  return {g[0],
+          even_a + a_scale * a * g[1],
+          even_a - a_scale * a * g[1],
+          even_b + b_scale * b * g[1],
+          even_b - b_scale * b * g[1],
+          g[2]};
 }
 
 INLINE Line<4> output(Line<6> m) {

@@ -1,5 +1,7 @@
 """Argument checks shared by the ops, so that bad input never reaches native code."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -34,6 +36,16 @@ def check_companion(name: str, tensor: Tensor, shape: tuple[int, ...], first: Te
         return
     if autocast_dtype(first) is None or tensor.dtype == torch.float64:
         raise TypeError(f"{name} has dtype {tensor.dtype}, but the other inputs have {first.dtype}")
+
+
+def check_parameters(
+    owner: str, parameters: Sequence[Tensor], shapes: Sequence[tuple[int, ...]], first: Tensor
+) -> None:
+    """Weights that a kernel is about to read, in case a layer was replaced, moved or cast on its own."""
+    device = first.device
+    for index, (parameter, shape) in enumerate(zip(parameters, shapes, strict=True)):
+        if parameter.shape != shape or parameter.device != device or parameter.dtype not in KERNEL_DTYPES:
+            check_companion(f"parameter {index} of {owner}", parameter, shape, first)
 
 
 def check_count(name: str, value: int, least: int) -> None:

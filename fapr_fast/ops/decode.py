@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fapr_fast.ops.backends import launcher, runs_definition
-from fapr_fast.ops.checks import autocast_dtype
+from fapr_fast.ops.checks import autocast_dtype, check_parameters
 from fapr_fast.ops.group_norm_gelu import definition as group_norm_gelu
 from fapr_fast.ops.registry import Kernel, differentiate
 from fapr_fast.ops.upsample_conv import definition as upsample_conv
@@ -34,10 +34,25 @@ def decode(
     """The (N, 1, *size) logits of each of several decoders of one shape. `features` are finest first."""
     if runs_definition(features[0]):
         return [definition(features, parameters, size, groups) for parameters in decoders]
+    shapes = _shapes_for(features, [weight.shape[0] for weight in decoders[0][:-2:6]])
+    for decoder in decoders:
+        check_parameters("a decoder", decoder, shapes, features[0])
     parameters = [parameter for decoder in decoders for parameter in decoder]
     keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*parameters, *features))
     precision = autocast_dtype(features[0]) or features[0].dtype
     return _forward(list(features), parameters, *size, groups, precision, keep)[0].unbind()
+
+
+def _shapes_for(features: Sequence[Tensor], widths: Sequence[int]) -> list[tuple[int, ...]]:
+    """The shapes of a decoder's parameters."""
+    if len(features) != len(widths):
+        raise ValueError(f"the decoder has {len(widths)} levels, but there are {len(features)} features")
+    below, *skips = [feature.shape[1] for feature in features[::-1]]
+    shapes: list[tuple[int, ...]] = []
+    for skip, width in zip([*skips, 0], widths, strict=True):
+        shapes += [(width, below + skip, 3, 3), (width,), (width,), (width, width, 3, 3), (width,), (width,)]
+        below = width
+    return [*shapes, (1, below, 1, 1), (1,)]
 
 
 def _fake(features: list[Tensor], *rest: Any) -> list[Tensor]:

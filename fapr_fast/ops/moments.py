@@ -20,9 +20,7 @@ def moments(mask: Tensor) -> Tensor:
     return definition(mask) if runs_definition(mask) else _forward(mask)
 
 
-_forward = Kernel(
-    "moments(Tensor mask) -> Tensor", lambda mask: mask.new_empty(mask.shape[0], 3, dtype=torch.float32)
-)
+_forward = Kernel("moments(Tensor mask) -> Tensor", lambda mask: mask.new_empty(mask.shape[0], 3, dtype=torch.float32))
 
 
 def _gradient(ctx: Any, grad: Tensor) -> Tensor:

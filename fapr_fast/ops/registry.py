@@ -44,6 +44,10 @@ class Kernel:
         return getattr(launcher(self.module, "cpu" if tensor.is_cpu else "cuda"), self.direction)(first, *rest)
 
     def __call__(self, *arguments: Any) -> Any:
+        if torch.autograd.forward_ad._current_level >= 0:
+            raise NotImplementedError(
+                "the fused kernels have no forward-mode derivative: run under fapr_fast.reference()"
+            )
         # The trip through the dispatcher takes longer than a small op, so it is made only when it matters.
         if torch.compiler.is_compiling() or _is_watched() or not _are_plain(arguments, torch.is_grad_enabled()):
             return self.overload(*arguments)
@@ -58,7 +62,6 @@ def _is_watched() -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or torch.autograd._profiler_enabled()
-        or torch.autograd.forward_ad._current_level >= 0
     )
 
 
@@ -67,7 +70,7 @@ def _are_plain(arguments: Iterable[Any], recording: bool) -> bool:
     for argument in arguments:
         kind = type(argument)
         if kind is Tensor or kind is Parameter:
-            if (recording and argument.requires_grad) or argument.is_neg():
+            if (recording and argument.requires_grad) or argument.is_neg() or argument._is_zerotensor():
                 return False
         elif kind is list:
             if not _are_plain(argument, recording):

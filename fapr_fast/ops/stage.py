@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fapr_fast.ops.backends import runs_definition
+from fapr_fast.ops.checks import check_parameters
 from fapr_fast.ops.context import definition as context
 from fapr_fast.ops.gated_update import definition as gated_update
 from fapr_fast.ops.registry import Kernel, differentiate
@@ -58,6 +59,8 @@ def stage(
     """
     if runs_definition(mask):
         return definition(mask, area, decoded, sample_gate, heads, removes, radius)
+    width = heads[0].shape[0]
+    check_parameters("a stage's heads", heads, [(width, 4, 3, 3), (width,), (1, width, 1, 1), (1,)] * 2, mask)
     return StageMaps(*_forward(mask, area, decoded, sample_gate, list(heads), removes, radius))
 
 

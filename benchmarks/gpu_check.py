@@ -142,7 +142,10 @@ def main() -> int:
         passed["build"], took["build"] = build(out / "build.log", deadline), time.monotonic() - start
     workers.start({name: job for name, job in jobs.items() if "masks" in name})
     if not arguments.skip_tests:
-        pytest = logged(["pytest", "-v", "--tb=short", "--durations=10", "--continue-on-collection-errors", *tests], out / "tests.log")
+        pytest = logged(
+            ["pytest", "-v", "--tb=short", "--durations=10", "--continue-on-collection-errors", *tests],
+            out / "tests.log",
+        )
         passed["tests"], took["tests"] = finish(pytest, deadline), time.monotonic() - start
     for name in list(workers.running):
         workers.collect(name, deadline)

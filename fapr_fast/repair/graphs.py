@@ -6,10 +6,11 @@ place shows at once; when a weight has moved, every graph is dropped. Results ar
 
 import copy
 import functools
+import gc
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -62,34 +63,39 @@ class Turns:
 class Capture:
     """One method on inputs of one shape."""
 
-    def __init__(self, method: Method, twin: nn.Module, inputs: Sequence[Tensor], trains: bool, pool: Any) -> None:
+    def __init__(self, method: Method, twin: nn.Module, inputs: Sequence[Tensor], pool: Any) -> None:
         self.replays = 0
-        self.twin, self.trains = twin, trains
+        self.twin = twin
         self.graph = torch.cuda.CUDAGraph()
         self.inputs = [tensor.detach().clone() for tensor in inputs]
         sources = [
             kept.detach().requires_grad_(given.requires_grad) for kept, given in zip(self.inputs, inputs, strict=True)
         ]
-        leaves = {index: leaf for index, leaf in enumerate(_weights_of(twin, [*sources])) if leaf.requires_grad}
+        # By position among the inputs and weights. A weight that two layers share counts once.
+        places = {id(leaf): (index, leaf) for index, leaf in enumerate(_weights_of(twin, [*sources]))}
+        leaves = {index: leaf for index, leaf in places.values() if leaf.requires_grad}
 
         def gradients(outputs: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[Tensor | None]:
+            outputs, grads = zip(
+                *(pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad), strict=True
+            )
             with torch.autocast("cuda", enabled=False):
                 return torch.autograd.grad(outputs, [*leaves.values()], grads, retain_graph=True, allow_unused=True)
 
         # Kernels are compiled and libraries start up in a first run, which cannot be captured.
         outputs = method(twin, *sources)
-        if trains:
+        self.trains = any(output.requires_grad for output in outputs)
+        if self.trains:
             self.output_grads = [torch.zeros_like(output) for output in outputs]
             gradients(outputs, self.output_grads)
         del outputs
         with _capturing(self.graph, pool):
             outputs = method(twin, *sources)
         self.outputs = [output.detach() for output in outputs]
-        if trains:
+        if self.trains:
             self.backward_graph = torch.cuda.CUDAGraph()
             with _capturing(self.backward_graph, self.graph.pool()):
                 grads = gradients(outputs, self.output_grads)
-            # By position among the inputs and weights.
             self.grads = {index: grad for index, grad in zip(leaves, grads, strict=True) if grad is not None}
 
     def replay(self, inputs: Sequence[Tensor]) -> None:
@@ -101,11 +107,13 @@ class Capture:
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     # `torch.cuda.graph` would also stop the whole device and empty the allocator's cache.
-    graph.capture_begin(pool, capture_error_mode="thread_local")
-    try:
+    with ExitStack() as stack:
+        if gc.isenabled():  # collecting an old graph would spoil the capture
+            gc.disable()
+            stack.callback(gc.enable)
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        stack.callback(graph.capture_end)
         yield
-    finally:
-        graph.capture_end()
 
 
 class Replayed(torch.autograd.Function):
@@ -185,6 +193,6 @@ class Graphs:
             }
             twin = copy.deepcopy(module, aliases)
             side.wait_stream(stream)
-            capture = Capture(method, twin, inputs, trains, pools[0] if pools else None)
+            capture = Capture(method, twin, inputs, pools[0] if pools else None)
             stream.wait_stream(side)
         return capture

@@ -8,12 +8,6 @@ from torch import Tensor
 from fapr_kernels.common import ceil_div, load, locate, on_input_device
 from fapr_kernels.moments import partial_moments, uncertainty
 
-BLOCK = 512
-
-
-def programs(mask: Tensor, block: int = BLOCK) -> int:
-    return len(mask) * ceil_div(mask.shape[1:].numel(), block)
-
 
 @triton.jit
 def store_four(
@@ -143,7 +137,8 @@ def context_gradient_kernel(
 def mask_gradient(grad: Tensor, mask: Tensor, radius: int, rest: Tensor) -> Tensor:
     """The gradient through the first three maps, plus `rest`: FP32, per pixel or (N,). All are contiguous."""
     places, grad_mask = mask.new_empty(mask.shape, dtype=torch.int32), mask.new_empty(mask.shape)
-    grid, size = (programs(mask, 256),), (mask.shape[2] * mask.shape[3], mask.shape[3])
+    size = mask.shape[2] * mask.shape[3], mask.shape[3]
+    grid = (len(mask) * ceil_div(size[0], 256),)
     extremes_kernel[grid](mask, places, *size, radius, 256)
     context_gradient_kernel[grid](grad, mask, places, rest, grad_mask, *size, rest.dim() > 1, radius, 256)
     return grad_mask

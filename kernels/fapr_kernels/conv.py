@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fapr_kernels.common import ceil_div, dot, dot_precision, locate
-from fapr_kernels.tiles import conv_tiles, weight_gradient_tiles
+from fapr_kernels.tiles import FULL_GRID, conv_tiles, weight_gradient_tiles
 from fapr_kernels.weights import total_into
 
 
@@ -163,10 +163,10 @@ def weight_gradient(totals: Sequence[Tensor], grad: Tensor, x: Tensor, shift: in
     """Fill each decoder's gradient in `totals`. Programs take shares of the pixels, which are then summed."""
     batch, decoders, height, width, outputs = grad.shape
     outputs, inputs, precision = outputs if shift else outputs // 9, x.shape[4], dot_precision(x.dtype)
-    tiles, programs = weight_gradient_tiles(9 * outputs, inputs, x.element_size(), precision)
+    tiles = weight_gradient_tiles(9 * outputs, inputs, x.element_size(), precision)
     blocks = ceil_div(9 * outputs, tiles.outputs) * ceil_div(inputs, tiles.inputs)
     steps = batch * ceil_div(height * width, tiles.pixels)
-    steps_each = max(8, ceil_div(steps, max(1, programs // (blocks * decoders))))
+    steps_each = max(8, ceil_div(steps, max(1, FULL_GRID // (blocks * decoders))))
     partials = x.new_empty(ceil_div(steps, steps_each), decoders, 9, outputs, inputs, dtype=torch.float32)
     weight_gradient_kernel[(blocks, decoders, len(partials))](
         *(grad, x, partials, height * width, width, steps, steps_each),

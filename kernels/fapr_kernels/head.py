@@ -12,6 +12,7 @@ from torch import Tensor
 from fapr_kernels.common import ceil_div, dot, gelu, gelu_and_slope, load, locate, power_of_two
 from fapr_kernels.context import has_neighbour
 from fapr_kernels.conv import load_patches
+from fapr_kernels.tiles import FULL_GRID
 
 BLOCK = 128
 
@@ -108,7 +109,7 @@ def head_backward(grad: Tensor, maps: Tensor, head: Sequence[Tensor], precision:
     (batch, height, width, _), units = maps.shape, len(head[1])
     pixels, tiles = height * width, batch * ceil_div(height * width, 64)
     of_taps, of_maps = maps.new_empty(batch, pixels, 36), maps.new_empty(batch, 4, height, width)
-    partials = maps.new_empty(min(tiles, 528), 38 * units + 1)
+    partials = maps.new_empty(min(tiles, FULL_GRID), 38 * units + 1)
     head_gradient_kernel[(len(partials),)](
         grad,
         maps,

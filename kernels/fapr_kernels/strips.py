@@ -151,7 +151,7 @@ def walk(
     """Write, or with `adds` add, the convolution of `x` to `y`. Without a packed `weight`, `x` is a mix."""
     batch, decoders, height, width, outputs = y.shape
     across, blocks = ceil_div(width, tiles.pixels), ceil_div(outputs, tiles.outputs)
-    rows = strip_rows(x.shape[2], batch * decoders * across * blocks, weight is not None)
+    rows = strip_rows(x.shape[2], batch * decoders * across * blocks)
     count = across * ceil_div(x.shape[2], rows)
     partials = x.new_empty(batch * decoders, count, 3, outputs, dtype=torch.float32) if summarise else None
     strip_kernel[(batch * decoders * count * blocks,)](

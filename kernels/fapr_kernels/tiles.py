@@ -1,4 +1,4 @@
-"""Block shapes of the convolutions, from sweeps on an H100. None depends on the image's size.
+"""Block shapes of the convolutions, chosen from the compiler's resource reports. None depends on the image's size.
 
 All fit in 99 KB of shared memory, the least that a supported GPU gives a block.
 """
@@ -7,6 +7,9 @@ import functools
 from typing import NamedTuple
 
 from fapr_kernels.common import ceil_div, channel_block, power_of_two
+
+# Programs that fill a large GPU: four on each of an H100's multiprocessors.
+FULL_GRID = 528
 
 
 class Tiles(NamedTuple):
@@ -32,11 +35,10 @@ def conv_tiles(depth: int, outputs: int, itemsize: int, precision: str, images: 
 
 
 @functools.cache
-def weight_gradient_tiles(depth: int, inputs: int, itemsize: int, precision: str) -> tuple[Tiles, int]:
-    """Also the number of programs to aim for."""
+def weight_gradient_tiles(depth: int, inputs: int, itemsize: int, precision: str) -> Tiles:
     if precision == "tf32x3":
-        return Tiles(32, 64, covering_block(inputs, 64), 4, 2), 528
-    return Tiles(128 // itemsize, 128, covering_block(inputs, 64), 4, 3), 528
+        return Tiles(32, 64, covering_block(inputs, 64), 4, 2)
+    return Tiles(128 // itemsize, 128, covering_block(inputs, 64), 4, 3)
 
 
 @functools.cache
@@ -44,7 +46,10 @@ def strip_tiles(inputs: int, outputs: int, itemsize: int, precision: str, double
     """None where the weights are too many to stay on the chip."""
     if precision == "tf32x3" or inputs > 48 or outputs > 48:
         return None
-    return Tiles(64, covering_block(outputs, 32), channel_block(inputs, 32), 4, 1 if doubled else 2)
+    # Long rows of channels leave no shared memory for a second stage, and too few registers for four warps.
+    long = inputs * itemsize > 128
+    warps, stages = 8 if long and doubled else 4, 1 if long or doubled else 2
+    return Tiles(64, covering_block(outputs, 32), channel_block(inputs, 32), warps, stages)
 
 
 @functools.cache
@@ -53,6 +58,6 @@ def gather_tiles(outputs: int, itemsize: int) -> Tiles:
     return Tiles(2048 // itemsize // block, block, 16, 4, 1)
 
 
-def strip_rows(height: int, strips_across: int, multiplies: bool) -> int:
+def strip_rows(height: int, strips_across: int) -> int:
     """Tall strips re-read fewer rows, and short ones fill the chip."""
-    return min(32, max(2, ceil_div(height * strips_across, 528)))
+    return min(32, max(2, ceil_div(height * strips_across, FULL_GRID)))

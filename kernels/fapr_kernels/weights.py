@@ -72,8 +72,10 @@ def total_into(totals: Sequence[Tensor], partials: Tensor) -> None:
 
     Either (rows, D, 9, out, in) into (out, in, 3, 3), which may have more inputs, or (rows, D, C) into C values.
     """
-    taps, size, run = (9, partials.shape[3:].numel(), partials.shape[4]) if partials.dim() == 5 else (1, 0, 1)
-    size, stride = (size, totals[0].stride(0)) if taps == 9 else (partials.shape[2], 1)
+    if partials.dim() == 5:
+        taps, size, run, stride = 9, partials.shape[3:].numel(), partials.shape[4], totals[0].stride(0)
+    else:
+        taps, size, run, stride = 1, partials.shape[2], 1, 1
     # Small weights come in many rows, large ones in few.
     rows, block = (16, 16) if size <= 8192 else (2, 64)
     total_kernel[(ceil_div(size, block), len(totals))](

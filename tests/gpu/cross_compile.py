@@ -1,6 +1,6 @@
 """Compile the kernels for a GPU that is not there, by running the launchers with every launch left out.
 
-    FAPR_BACKEND=triton python -m tests.gpu.cross_compile CAPABILITY DTYPE [PRESET PYRAMID BATCH]
+    FAPR_BACKEND=triton python -m tests.gpu.cross_compile CAPABILITY DTYPE
 
 prints each kernel's registers, spills and shared memory as JSON lines.
 """
@@ -16,14 +16,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.workloads import PYRAMIDS, open_repair, repair_inputs
+from benchmarks.workloads import repair_inputs
 from fapr_fast.repair.tail_router import TailRouter
 from fapr_kernels import screen
 from tests.ops.calls import CALLS, decode_call
 from tests.ops.oracle import differentiate, on_tensors
 
 
-def compile_instead_of_launching(capability):
+def compile_instead_of_launching(capability, on_launch=lambda kernel, arguments: None):
     """Returns a dictionary that fills with the compiled kernels."""
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
@@ -36,6 +36,7 @@ def compile_instead_of_launching(capability):
     def compile_only(function, *arguments, **options):
         kernel = run(function, *arguments, **options | {"warmup": True})
         kernels[kernel.hash] = kernel
+        on_launch(kernel, arguments)
 
     triton.JITFunction.run = compile_only
     return kernels
@@ -51,9 +52,9 @@ def resources(kernel):
 
 
 def call_every_op(dtype, batch, size):
-    # One wide level takes the matrix-product kernels, and one narrow level the strips.
+    # The wide level takes the matrix-product kernels, and the other two the largest strips.
     calls = [call(batch, size) for name, call in CALLS.items() if name not in ("decode", "upsample_conv")]
-    for function, arguments in (*calls, decode_call(batch, size, (16, 128), (128, 16))):
+    for function, arguments in (*calls, decode_call(batch, size, (16, 16, 128), (128, 48, 32))):
         differentiate(function, on_tensors(lambda tensor: tensor.to(dtype), arguments))
     mask, features = repair_inputs((16, 16), batch, size)
     screen.forward([mask, *features], torch.zeros((), dtype=torch.int32))
@@ -61,17 +62,11 @@ def call_every_op(dtype, batch, size):
         TailRouter(16, 32).route(TailRouter.pool(features[-1]), mask.to(dtype), 0)
 
 
-def call_repair(dtype, preset, pyramid, batch):
-    probability, features = repair_inputs(PYRAMIDS[pyramid], int(batch), (32, 32))
-    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-        open_repair(PYRAMIDS[pyramid], preset).run(probability, features).probability.sum().backward()
-
-
-def main(capability, dtype, *model):
+def main(capability, dtype):
     kernels, dtype = compile_instead_of_launching(int(capability)), getattr(torch, dtype)
-    call_repair(dtype, *model) if model else call_every_op(dtype, 2, (32, 48))
+    call_every_op(dtype, 2, (32, 48))
     first = set(kernels)
-    for batch, size in [] if model else [(1, (1, 2)), (3, (37, 17))]:
+    for batch, size in [(1, (1, 2)), (3, (37, 17))]:
         call_every_op(dtype, batch, size)
     for key, kernel in kernels.items():
         print(json.dumps(resources(kernel) | {"for_a_later_size": key not in first}))

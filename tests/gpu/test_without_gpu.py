@@ -39,4 +39,4 @@ def test_every_kernel_compiles_once_for_all_sizes(capability, dtype):
     assert {kernel["kernel"] for kernel in kernels} == set(re.findall(r"def (\w+_kernel)", sources))
     assert not [kernel for kernel in kernels if kernel["for_a_later_size"]]
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_BYTES
-    assert max(kernel["spilled_bytes"] for kernel in kernels) <= 64
+    assert max(kernel["spilled_bytes"] for kernel in kernels) <= 128

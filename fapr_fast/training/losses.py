@@ -9,8 +9,6 @@ from fapr_fast.repair.losses import balanced_bce, tversky
 from fapr_fast.training.recipe import Recipe
 
 TERMS = ("candidate", "state", "final", "gate", "router", "preservation", "sparsity")
-# A stage is needed where its errors cover more than this share of the lesion.
-NEEDED_ABOVE = 0.05
 # Keeps the logarithm of a certain mistake finite.
 FLOOR = 1e-6
 
@@ -39,7 +37,7 @@ def repair_losses(result: RepairResult, truth: Tensor, recipe: Recipe) -> dict[s
             "sparsity": result.gates[stage][rows].float().mean(),
         }
         if step.route_logit is not None:
-            needed = region.sum((1, 2, 3)) > NEEDED_ABOVE * target.sum((1, 2, 3))
+            needed = region.sum((1, 2, 3)) > recipe.needed_above * target.sum((1, 2, 3))
             parts["router"] = balanced_bce(step.route_logit, needed)
         if removes:
             parts["final"] = state

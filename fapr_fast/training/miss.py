@@ -7,23 +7,22 @@ from fapr_fast import metrics, ops
 from fapr_fast.repair.losses import balanced_bce
 from fapr_fast.repair.miss_router import MissRouter
 from fapr_fast.training.dataset import Batch, Dataset, shuffled
+from fapr_fast.training.recipe import Recipe
 
-LEARNING_RATE = 2e-3
 
-
-def gross_miss(prior: Tensor, truth: Tensor) -> Tensor:
+def gross_miss(prior: Tensor, truth: Tensor, recipe: Recipe) -> Tensor:
     """(N,) bool: there is a lesion, and the prior has all but missed it."""
-    lesion = truth.bool()
-    return (metrics.dice(prior >= metrics.MASK_THRESHOLD, lesion) < metrics.GROSS_MISS_DICE) & (
-        truth.amax((1, 2, 3)) > 0
-    )
+    dice = metrics.dice(prior >= metrics.MASK_THRESHOLD, truth.bool())
+    return (dice < recipe.gross_miss_dice) & (truth.amax((1, 2, 3)) > 0)
 
 
-def corrupted(prior: Tensor, truth: Tensor, chance: float) -> Tensor:
-    """Replace each prior, with this chance, by a corruption of its truth."""
-    rows = (torch.rand(len(prior)) < chance).nonzero()[:, 0].to(prior.device)
+def corrupted(prior: Tensor, truth: Tensor, recipe: Recipe) -> Tensor:
+    """Replace each prior, with the recipe's chance, by a corruption of its truth."""
+    rows = (torch.rand(len(prior)) < recipe.corruption).nonzero()[:, 0].to(prior.device)
     seed = int(torch.randint(2**31, ()))
-    return prior.index_copy(0, rows, ops.corrupt(truth[rows], seed).to(prior.dtype))
+    return prior.index_copy(
+        0, rows, ops.corrupt(truth[rows], seed, strength=recipe.corruption_strength).to(prior.dtype)
+    )
 
 
 def _prior(batch: Batch) -> Tensor:
@@ -37,18 +36,18 @@ def train_router(router: MissRouter, dataset: Dataset) -> None:
         return
     optimiser = torch.optim.Adam(router.parameters(), weight_decay=recipe.weight_decay, fused=True)
     for epoch in range(recipe.router_epochs):
-        optimiser.param_groups[0]["lr"] = recipe.rate_at(LEARNING_RATE, epoch / recipe.router_epochs)
+        optimiser.param_groups[0]["lr"] = recipe.rate_at(recipe.router_learning_rate, epoch / recipe.router_epochs)
         for batch in dataset.batches(shuffled(dataset.train), f"miss router {epoch + 1}", outputs=False):
-            prior = corrupted(_prior(batch), batch.truth, recipe.corruption)
+            prior = corrupted(_prior(batch), batch.truth, recipe)
             optimiser.zero_grad()
-            balanced_bce(router.logit(batch.images, prior), gross_miss(prior, batch.truth)).backward()
+            balanced_bce(router.logit(batch.images, prior), gross_miss(prior, batch.truth, recipe)).backward()
             optimiser.step()
     optimiser.zero_grad()
     scores, labels = [], []
     with torch.no_grad():
         for batch in dataset.batches(dataset.val, "miss threshold", outputs=False):
             scores.append(router.logit(batch.images, _prior(batch)).sigmoid())
-            labels.append(gross_miss(_prior(batch), batch.truth))
+            labels.append(gross_miss(_prior(batch), batch.truth, recipe))
         router.threshold.fill_(best_threshold(torch.cat(scores).cpu(), torch.cat(labels).cpu()))
 
 

@@ -10,9 +10,20 @@ from typing import Any
 
 import torch
 
+from fapr_fast.metrics import GROSS_MISS_DICE
+from fapr_fast.ops.corrupt import MAX_STRENGTH
+
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-_POSITIVE = ("epochs", "batch_size", "learning_rate", "rate_factor", "clip_norm")
-_SHARES = ("replay_below", "corruption", "tversky")
+_POSITIVE = (
+    "epochs",
+    "batch_size",
+    "learning_rate",
+    "rate_factor",
+    "clip_norm",
+    "corruption_strength",
+    "router_learning_rate",
+)
+_SHARES = ("replay_below", "corruption", "tversky", "gross_miss_dice", "needed_above")
 
 
 @dataclass(frozen=True)
@@ -35,10 +46,14 @@ class Recipe:
     # FAPR alone reads the rest.
     replay_below: float = 0.7
     corruption: float = 0.55
+    corruption_strength: float = 1.0
+    gross_miss_dice: float = GROSS_MISS_DICE
     router_epochs: int = 10
+    router_learning_rate: float = 2e-3
     rollback: bool = True
     tversky: float = 0.7
     region_emphasis: float = 4.0
+    needed_above: float = 0.05  # a stage is needed where its errors cover more than this share of the lesion
     candidate_weight: float = 0.5
     state_weight: float = 0.5
     final_weight: float = 1.0
@@ -58,6 +73,8 @@ class Recipe:
                 raise ValueError(f"{name} must be {'above' if name in _POSITIVE else 'at least'} 0, got {value}")
             if name in _SHARES and value > 1:
                 raise ValueError(f"{name} must lie in [0, 1], got {value}")
+        if self.corruption_strength > MAX_STRENGTH:
+            raise ValueError(f"corruption_strength must be at most {MAX_STRENGTH}, got {self.corruption_strength}")
         if self.precision not in PRECISIONS:
             raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, got {self.precision!r}")
 

@@ -4,6 +4,7 @@ import torch
 from sklearn.metrics import f1_score
 
 from fapr_fast.repair.rollback import FAMILIES
+from fapr_fast.training import Recipe
 from fapr_fast.training.miss import best_threshold, corrupted, gross_miss
 from fapr_fast.training.rollback import Outcomes, choose_rollback, fit_families
 
@@ -56,11 +57,12 @@ def test_a_gross_miss_needs_a_lesion():
     truth, prior = torch.zeros(2, 4, 1, 1, 40)
     truth[:3, ..., :20] = 1
     prior[1, ..., 19:39] = prior[2, ..., 17:37] = prior[3] = 1
-    assert gross_miss(prior, truth).tolist() == [True, True, False, False]  # Dice 0, 0.05, 0.15; normal
+    assert gross_miss(prior, truth, Recipe()).tolist() == [True, True, False, False]  # Dice 0, 0.05, 0.15; normal
+    assert gross_miss(prior, truth, Recipe(gross_miss_dice=0.2)).tolist() == [True, True, True, False]
 
 
 @pytest.mark.parametrize("chance", [0, 0.55, 1])
 def test_priors_are_corrupted_at_the_given_rate(chance):
     prior, truth = torch.full((1000, 1, 8, 8), 0.5), torch.ones(1000, 1, 8, 8)
-    replaced = (corrupted(prior, truth, chance) != prior).flatten(1).any(1)
+    replaced = (corrupted(prior, truth, Recipe(corruption=chance)) != prior).flatten(1).any(1)
     assert replaced.float().mean() == pytest.approx(chance, abs=0.05 * (0 < chance < 1))

@@ -97,6 +97,8 @@ def test_a_frozen_base_runs_once_for_each_scan(toy, cases, quick_fit):
     [
         {"replay_below": 0},
         {"corruption": 0},
+        {"corruption_strength": 2},
+        {"router_learning_rate": 1e-4},
         {"tversky": 0.5, "region_emphasis": 0},
         {"preservation_weight": 0},
         {"router_epochs": 0},
@@ -162,6 +164,7 @@ def test_augmentation_moves_image_truth_and_prediction_together():
         ({"epochs": True}, TypeError, "epochs must be of type int"),
         ({"learning_rate": float("nan")}, ValueError, "learning_rate"),
         ({"corruption": 55}, ValueError, r"\[0, 1\]"),
+        ({"corruption_strength": 101}, ValueError, "at most 100"),
         ({"precision": "int8"}, ValueError, "precision"),
         ({"device": "cuda:99"}, ValueError, "no device cuda:99"),
         ({"resume": True}, ValueError, "needs `out`"),

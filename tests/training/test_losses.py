@@ -37,7 +37,7 @@ def by_definition(result, truth, recipe):
             terms["final"] += state * (stage == 2)
             terms["gate"] += bce(step.gate_logit[place].double().sigmoid(), region, weight)
             terms["sparsity"] += result.gates[stage][row].mean()
-            needed.append(region.sum() > 0.05 * target.sum())
+            needed.append(region.sum() > recipe.needed_above * target.sum())
         if stage:
             needed, route = torch.stack(needed), step.route_logit.sigmoid()
             classes = [bce(route[needed == label], needed[needed == label]) for label in needed.unique()]
@@ -48,7 +48,8 @@ def by_definition(result, truth, recipe):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"tversky": 0.5, "region_emphasis": 0}, {"gate_weight": 0, "final_weight": 3}]
+    "settings",
+    [{}, {"tversky": 0.5, "region_emphasis": 0}, {"gate_weight": 0, "final_weight": 3}, {"needed_above": 0.9}],
 )
 def test_every_term_matches_its_definition(settings):
     truth, prior = (torch.rand(4, 1, 16, 16) > 0.7).float(), torch.rand(4, 1, 16, 16)

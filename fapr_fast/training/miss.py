@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fapr_fast import metrics, ops
 from fapr_fast.repair.losses import balanced_bce
-from fapr_fast.repair.miss_router import MissRouter
+from fapr_fast.repair.miss_router import NEVER, MissRouter
 from fapr_fast.training.dataset import Batch, Dataset, shuffled
 from fapr_fast.training.recipe import Recipe
 
@@ -48,15 +48,19 @@ def train_router(router: MissRouter, dataset: Dataset) -> None:
         for batch in dataset.batches(dataset.val, "miss threshold", outputs=False):
             scores.append(router.logit(batch.images, _prior(batch)).sigmoid())
             labels.append(gross_miss(_prior(batch), batch.truth, recipe))
-        router.threshold.fill_(best_threshold(torch.cat(scores).cpu(), torch.cat(labels).cpu()))
+        router.threshold.fill_(best_threshold(torch.cat(scores).cpu(), torch.cat(labels).cpu(), recipe.miss_precision))
 
 
-def best_threshold(scores: Tensor, misses: Tensor) -> float:
-    """The threshold with the best F1. Where there is no miss to find, one that routes none of these cases."""
+def best_threshold(scores: Tensor, misses: Tensor, least_precision: float) -> float:
+    """The threshold with the best F1 among those precise enough, or else `NEVER`.
+
+    Where there is no miss to find, one that routes none of these cases.
+    """
     if not misses.any():
         return (scores.max().item() + 1) / 2 + 1e-6
     scores, order = scores.sort(descending=True)
     following = torch.cat([scores[1:], scores.new_zeros(1)])
-    f1 = 2 * misses[order].cumsum(0) / (torch.arange(1, len(scores) + 1) + misses.sum())
-    best = f1.where(scores > following, 0).argmax()
-    return (scores[best] + following[best]).item() / 2
+    found, routed = misses[order].cumsum(0), torch.arange(1, len(scores) + 1)
+    allowed = (scores > following) & (found / routed >= least_precision)
+    f1, best = (2 * found / (routed + misses.sum())).where(allowed, 0).max(0)
+    return (scores[best] + following[best]).item() / 2 if f1 > 0 else NEVER

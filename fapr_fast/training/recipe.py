@@ -23,7 +23,7 @@ _POSITIVE = (
     "corruption_strength",
     "router_learning_rate",
 )
-_SHARES = ("replay_below", "corruption", "tversky", "gross_miss_dice", "needed_above")
+_SHARES = ("replay_below", "corruption", "tversky", "gross_miss_dice", "needed_above", "miss_precision")
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class Recipe:
     gross_miss_dice: float = GROSS_MISS_DICE
     router_epochs: int = 10
     router_learning_rate: float = 2e-3
+    miss_precision: float = 0.5
     rollback: bool = True
     tversky: float = 0.7
     region_emphasis: float = 4.0

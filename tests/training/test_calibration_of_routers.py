@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import f1_score
+from sklearn.metrics import f1_score, precision_score
 
+from fapr_fast.repair.miss_router import NEVER
 from fapr_fast.repair.rollback import FAMILIES
 from fapr_fast.training import Recipe
 from fapr_fast.training.miss import best_threshold, corrupted, gross_miss
@@ -40,17 +41,25 @@ def test_never_is_chosen_without_evidence(train_harm, val_harm, val_cases):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_miss_threshold_has_the_best_f1(seed):
+@pytest.mark.parametrize("least", [0, 0.75])
+def test_the_miss_threshold_has_the_best_f1_of_the_precise_ones(seed, least):
     torch.manual_seed(seed)
     scores = torch.randint(1, 10, (30,)) / 10
     misses = torch.rand(30) < scores
-    best = max(f1_score(misses, scores >= cut) for cut in scores.unique())
-    assert f1_score(misses, scores >= best_threshold(scores, misses)) == best
+    precise = [cut for cut in scores.unique() if precision_score(misses, scores >= cut) >= least]
+    best = max((f1_score(misses, scores >= cut) for cut in precise), default=0)
+    assert f1_score(misses, scores >= best_threshold(scores, misses, least)) == best
+
+
+def test_a_router_that_cannot_find_the_misses_routes_nothing():
+    scores, ranks = torch.linspace(0.99, 0.01, 65), torch.arange(65)
+    assert best_threshold(scores, ranks == 45, Recipe().miss_precision) == NEVER
+    assert (scores >= best_threshold(scores, ranks == 1, Recipe().miss_precision)).sum() == 2
 
 
 def test_without_a_miss_in_validation_none_of_it_is_routed():
     scores = torch.tensor([0.2, 1.0])
-    assert not (scores >= best_threshold(scores, torch.tensor([False, False]))).any()
+    assert not (scores >= best_threshold(scores, torch.tensor([False, False]), 0.5)).any()
 
 
 def test_a_gross_miss_needs_a_lesion():

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fapr_fast.training.dataset import Batch
+from fapr_fast.training.dataset import Batch, as_saved
 
 MAX_TURN = math.radians(15)
 MAX_LOG_ZOOM = 0.25
@@ -34,5 +34,5 @@ def augmented(batch: Batch) -> Batch:
         return F.grid_sample(maps, grid, align_corners=False).clamp(0, 1)
 
     images = moved(batch.images) ** (MAX_LOG_GAMMA * gamma).exp().view(-1, 1, 1, 1)
-    prediction = None if batch.prediction is None else moved(batch.prediction)
-    return Batch(batch.indices, images, moved(batch.truth).round(), prediction)
+    prediction = None if batch.prediction is None else as_saved(moved(batch.prediction), batch.binary_sizes)
+    return Batch(batch.indices, images, moved(batch.truth).round(), prediction, binary_sizes=batch.binary_sizes)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fapr_fast import data, metrics
 from fapr_fast.bases import Base, BaseOutput
+from fapr_fast.bases.base import Size
 from fapr_fast.data import Case
 from fapr_fast.data.case import listing
 from fapr_fast.data.parallel import map_ahead
@@ -22,7 +23,7 @@ from fapr_fast.training.spool import Slot, Spool
 
 
 class Batch(NamedTuple):
-    """Scans of one size. The last three are None unless they are known."""
+    """Scans of one size. The prediction, probability and output are None unless they are known."""
 
     indices: list[int]
     images: Tensor
@@ -30,10 +31,30 @@ class Batch(NamedTuple):
     prediction: Tensor | None = None
     probability: Tensor | None = None
     output: BaseOutput | None = None
+    binary_sizes: Sequence[Size | None] = ()  # of each prediction that was saved as a binary mask
 
     def through(self, base: Base) -> Example:
         output = base(self.images, self.prediction) if self.output is None else self.output
         return Example(self.images, output, self.truth)
+
+
+def binary_size(case: Case) -> Size | None:
+    """The size that the case's prediction was saved at, if it is a binary mask."""
+    assert case.prediction is not None
+    # A path is read at its own size, but only the case can pick a class or a frame.
+    saved = data.load_prediction(case if case.labels or case.frame is not None else case.prediction)
+    return (saved.shape[1], saved.shape[2]) if torch.equal(saved, saved.round()) else None
+
+
+def as_saved(maps: Tensor, binary_sizes: Sequence[Size | None]) -> Tensor:
+    """Each map that has a size, as it would be read back from a binary mask of that size."""
+    if not any(binary_sizes):
+        return maps
+    rows = [
+        row if size is None else resize((resize(row, size) >= metrics.MASK_THRESHOLD).to(row.dtype), row.shape[2:])
+        for row, size in zip(maps.split(1), binary_sizes, strict=True)
+    ]
+    return torch.cat(rows)
 
 
 def development_cases(cases: Iterable[Case], seed: int, needs_prediction: bool) -> list[Case]:
@@ -58,6 +79,7 @@ class Dataset:
         self.train: list[int] = []
         self.val: list[int] = []
         self.has_lesion: list[bool] = []
+        self.binary_sizes: list[Size | None] = []
         self.digest = hashlib.sha256()
         self.maps, self.outputs = Spool(session.device.type == "cuda"), Spool(session.device.type == "cuda")
         self.map_slots: list[dict[str, Slot]] = []
@@ -70,17 +92,18 @@ class Dataset:
     def read(self, cases: Iterable[Case], size: tuple[int, int] | None, with_predictions: bool = False) -> None:
         cases = development_cases(cases, self.session.recipe.split_seed, with_predictions)
 
-        def decode(case: Case) -> dict[str, Tensor]:
+        def decode(case: Case) -> tuple[dict[str, Tensor], Size | None]:
             maps = {"images": data.load_image(case), "truth": data.load_truth(case).float()}
             if with_predictions:
                 maps["prediction"] = data.load_prediction(case)
             maps = {name: resize(value[None], size)[0].contiguous() for name, value in maps.items()}
-            return maps | {"truth": maps["truth"] >= 0.5}
+            return maps | {"truth": maps["truth"] >= 0.5}, binary_size(case) if with_predictions else None
 
         decoded = self.session.bar(map_ahead(decode, cases), "reading", len(cases))
-        for maps, case in zip(decoded, cases, strict=True):
+        for (maps, saved_size), case in zip(decoded, cases, strict=True):
             (self.train if case.split == "train" else self.val).append(len(self.cases))
             self.cases.append(case)
+            self.binary_sizes.append(saved_size)
             self.has_lesion.append(bool(maps["truth"].any()))
             self.map_slots.append({name: self.maps.append(value) for name, value in maps.items()})
             self.digest.update(f"{case.split}".encode())
@@ -138,9 +161,8 @@ class Dataset:
             levels = zip(*(self.output_slots[index] for index in indices), strict=True)
             logits, *features = (fetch(self.outputs, slots).permute(0, 3, 1, 2) for slots in levels)
             output = BaseOutput(maps["probability"], logits, tuple(features))
-        return Batch(
-            indices, maps["images"], maps["truth"].float(), maps.get("prediction"), maps.get("probability"), output
-        )
+        priors, sizes = (maps.get("prediction"), maps.get("probability")), [self.binary_sizes[i] for i in indices]
+        return Batch(indices, maps["images"], maps["truth"].float(), *priors, output, sizes)
 
 
 def shuffled(indices: Sequence[int]) -> list[int]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from fapr_fast import metrics, ops
 from fapr_fast.repair.losses import balanced_bce
 from fapr_fast.repair.miss_router import NEVER, MissRouter
-from fapr_fast.training.dataset import Batch, Dataset, shuffled
+from fapr_fast.training.dataset import Batch, Dataset, as_saved, shuffled
 from fapr_fast.training.recipe import Recipe
 
 
@@ -16,13 +16,14 @@ def gross_miss(prior: Tensor, truth: Tensor, recipe: Recipe) -> Tensor:
     return (dice < recipe.gross_miss_dice) & (truth.amax((1, 2, 3)) > 0)
 
 
-def corrupted(prior: Tensor, truth: Tensor, recipe: Recipe) -> Tensor:
+def corrupted(prior: Tensor, batch: Batch, recipe: Recipe) -> Tensor:
     """Replace each prior, with the recipe's chance, by a corruption of its truth."""
-    rows = (torch.rand(len(prior)) < recipe.corruption).nonzero()[:, 0].to(prior.device)
-    seed = int(torch.randint(2**31, ()))
-    return prior.index_copy(
-        0, rows, ops.corrupt(truth[rows], seed, strength=recipe.corruption_strength).to(prior.dtype)
-    )
+    rows = (torch.rand(len(prior)) < recipe.corruption).nonzero()[:, 0]
+    # Among binary masks, a soft corruption would give itself away.
+    sizes = batch.binary_sizes and [batch.binary_sizes[row] for row in rows.tolist()]
+    rows, seed = rows.to(prior.device), int(torch.randint(2**31, ()))
+    damaged = ops.corrupt(batch.truth[rows], seed, strength=recipe.corruption_strength)
+    return prior.index_copy(0, rows, as_saved(damaged, sizes).to(prior.dtype))
 
 
 def _prior(batch: Batch) -> Tensor:
@@ -38,7 +39,7 @@ def train_router(router: MissRouter, dataset: Dataset) -> None:
     for epoch in range(recipe.router_epochs):
         optimiser.param_groups[0]["lr"] = recipe.rate_at(recipe.router_learning_rate, epoch / recipe.router_epochs)
         for batch in dataset.batches(shuffled(dataset.train), f"miss router {epoch + 1}", outputs=False):
-            prior = corrupted(_prior(batch), batch.truth, recipe)
+            prior = corrupted(_prior(batch), batch, recipe)
             optimiser.zero_grad()
             balanced_bce(router.logit(batch.images, prior), gross_miss(prior, batch.truth, recipe)).backward()
             optimiser.step()

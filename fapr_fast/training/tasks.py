@@ -75,7 +75,7 @@ class FAPRTask(MethodTask):
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
         output = batch.through(self.model.base).output
-        prior = corrupted(output.probability.float(), batch.truth, self.recipe)
+        prior = corrupted(output.probability.float(), batch, self.recipe)
         result = self.model.repair.run(prior, output.features, gross_miss(prior, batch.truth, self.recipe))
         return repair_losses(result, batch.truth, self.recipe)
 

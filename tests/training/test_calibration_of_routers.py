@@ -1,13 +1,21 @@
+from contextlib import closing
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from sklearn.metrics import f1_score, precision_score
 
+from fapr_fast.data import load_truth
 from fapr_fast.repair.miss_router import NEVER
 from fapr_fast.repair.rollback import FAMILIES
+from fapr_fast.repair.scans import resize
 from fapr_fast.training import Recipe
+from fapr_fast.training.augment import augmented
+from fapr_fast.training.dataset import Batch, Dataset
 from fapr_fast.training.miss import best_threshold, corrupted, gross_miss
 from fapr_fast.training.rollback import Outcomes, choose_rollback, fit_families
+from fapr_fast.training.session import Session
 
 
 def outcomes(count, harm_above=1.0):
@@ -73,5 +81,24 @@ def test_a_gross_miss_needs_a_lesion():
 @pytest.mark.parametrize("chance", [0, 0.55, 1])
 def test_priors_are_corrupted_at_the_given_rate(chance):
     prior, truth = torch.full((1000, 1, 8, 8), 0.5), torch.ones(1000, 1, 8, 8)
-    replaced = (corrupted(prior, truth, Recipe(corruption=chance)) != prior).flatten(1).any(1)
+    replaced = (corrupted(prior, Batch([], truth, truth), Recipe(corruption=chance)) != prior).flatten(1).any(1)
     assert replaced.float().mean() == pytest.approx(chance, abs=0.05 * (0 < chance < 1))
+
+
+@pytest.mark.parametrize("augment", [False, True])
+@pytest.mark.parametrize(("saved", "working"), [(32, 32), (32, 20), (16, 32)])
+def test_a_corruption_is_as_hard_as_the_prediction_that_it_replaces(cases, tmp_path, saved, working, augment):
+    given, recipe = [], Recipe(corruption=1)
+    for number, case in enumerate(case for case in cases if case.split != "test"):
+        mask = resize(load_truth(case)[None].float(), (saved, saved))[0, 0].round()
+        np.save(tmp_path / f"{number}.npy", 0.1 + 0.8 * mask if number % 2 else mask)
+        given.append(replace(case, prediction=tmp_path / f"{number}.npy"))
+    with closing(Dataset(Session(recipe, torch.device("cpu")))) as dataset:
+        dataset.read(given, (working, working), with_predictions=True)
+        (batch,) = dataset.batches(range(len(given)), "")
+    batch = augmented(batch) if augment else batch
+    priors = corrupted(batch.prediction, batch, recipe)
+    assert priors[1::2].min() > 0 and priors[1::2].max() < 1
+    # Only resampling softens a binary mask, and it softens both alike.
+    real, made = (((maps[::2] > 1e-4) & (maps[::2] < 1 - 1e-4)).float().mean() for maps in (batch.prediction, priors))
+    assert (real == made == 0) if saved == working else (real / 2 < made < 2 * real < 0.5)

@@ -15,11 +15,13 @@ from torch import Tensor, nn
 from fapr_fast.bases.base import SizeOption, working_size
 from fapr_fast.bases.preprocessing import resolve_preprocess, with_channels
 from fapr_fast.bases.ukan import UKAN
+from fapr_fast.data.case import SPLIT_SPELLINGS, Split
 from fapr_fast.extras import require
 from fapr_fast.ops.checks import check_count
 
 ARCHITECTURES = ("ukan", "unet", "attention-unet")
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+TRAINING_RECORD = "training.json"
 FORMAT = 1
 SMP_CLASS = "_model_class"
 # Other keywords would reach timm, where some name a pickle to load or a file to download.
@@ -120,6 +122,16 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not isinstance(config, dict) or not (SMP_CLASS in config or config.get("format") == FORMAT):
         raise ValueError(f"{folder / CONFIG} is neither segmentation_models_pytorch's nor this version's `train-base`")
     return config
+
+
+def read_splits(folder: Path) -> dict[str, Split]:
+    """The split that `train-base` gave each case. Other folders name none."""
+    if not (path := folder / TRAINING_RECORD).is_file():
+        return {}
+    try:
+        return {name: SPLIT_SPELLINGS[split] for name, split in json.loads(path.read_bytes())["cases"].items()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from None
 
 
 def attach_options(config: Mapping[str, Any]) -> dict[str, Any]:

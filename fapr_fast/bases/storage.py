@@ -12,15 +12,25 @@ from torch import nn
 
 from fapr_fast.bases.attached import AttachedBase, attach
 from fapr_fast.bases.base import Base
+from fapr_fast.bases.networks import (
+    SMP_CLASS,
+    attach_options,
+    load_network,
+    load_weights,
+    read_config,
+    read_splits,
+    save_weights,
+)
 from fapr_fast.bases.networks import WEIGHTS as NETWORK_WEIGHTS
-from fapr_fast.bases.networks import attach_options, load_network, load_weights, read_config, save_weights
 from fapr_fast.bases.predictions import PredictionsBase
 from fapr_fast.bases.preprocessing import resolve_preprocess
 from fapr_fast.bases.snapshot import frozen_copy
 from fapr_fast.bases.wiring import Wiring, probe_inputs
+from fapr_fast.data.case import Split
 
 PREDICTIONS = "predictions"
 WEIGHTS = "base.safetensors"
+SPLITS = "_splits"  # joins a folder's config while it is open, and stays out of runs
 
 
 @torch.inference_mode(False)
@@ -45,6 +55,7 @@ def _open_model(spec: str | Path) -> tuple[nn.Module, dict[str, Any] | None]:
     """A folder's network with its config, or what a user's function returns."""
     if (folder := Path(spec)).is_dir():
         config = read_config(folder)
+        config[SPLITS] = {} if SMP_CLASS in config else read_splits(folder)
         return load_network(config, folder / NETWORK_WEIGHTS), config
     file, _, function = str(spec).rpartition(":")
     if not file.endswith(".py"):
@@ -54,6 +65,11 @@ def _open_model(spec: str | Path) -> tuple[nn.Module, dict[str, Any] | None]:
     if not isinstance(made, nn.Module):
         raise TypeError(f"{spec} must return fapr_fast.attach(model), got {type(made).__name__}")
     return made, None
+
+
+def recorded_splits(base: Base) -> Mapping[str, Split]:
+    """The split of each case that the base's folder was trained with."""
+    return base.config.get(SPLITS, {}) if isinstance(base, AttachedBase) and base.config else {}
 
 
 def _call(file: Path, function: str) -> Any:
@@ -77,7 +93,8 @@ def store_base(base: Base, folder: str | Path) -> dict[str, Any]:
     record: dict[str, Any] = {"kind": PREDICTIONS, "fingerprint": base.fingerprint(), "settings": base.settings()}
     if isinstance(base, AttachedBase):
         stands_alone = base.config is not None and base.settings()["preprocess"] != "custom"
-        record |= {"kind": "folder" if stands_alone else "code", "config": base.config, "response": _response(base)}
+        config = base.config and {key: value for key, value in base.config.items() if key != SPLITS}
+        record |= {"kind": "folder" if stands_alone else "code", "config": config, "response": _response(base)}
         if stands_alone:
             save_weights(base.network, Path(folder) / WEIGHTS)
     else:

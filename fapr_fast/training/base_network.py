@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fapr_fast import bases
-from fapr_fast.bases.networks import WEIGHTS, load_weights
+from fapr_fast.bases.networks import TRAINING_RECORD, WEIGHTS, load_weights
 from fapr_fast.data import Case
 from fapr_fast.ops.checks import check_count
 from fapr_fast.repair.losses import bce_dice
@@ -22,7 +22,6 @@ from fapr_fast.training.loop import Loop, Task
 from fapr_fast.training.recipe import Recipe
 from fapr_fast.training.session import choose_device, open_session
 
-RECORD = "training.json"
 RECIPE = {"epochs": 50, "batch_size": 8, "learning_rate": 1e-3, "final_learning_rate": 1e-5, "augment": True}
 # U-KAN's authors train the KAN layers at 1e-2 and the rest at 1e-4.
 UKAN_RATES = {"learning_rate": 1e-4, "rate_factor": 100.0}
@@ -63,7 +62,7 @@ def train_base(
     """
     recipe = Recipe.of({**RECIPE, **(UKAN_RATES if arch == "ukan" else {}), **settings})
     check_count("size", size, LEAST_SIZE)
-    checkpoint = None if out is None else Checkpoint(out, RECORD, resume)
+    checkpoint = None if out is None else Checkpoint(out, TRAINING_RECORD, resume)
     chosen = choose_device(device, torch.device("cpu"))
     with open_session(recipe, chosen, progress) as session, closing(Dataset(session)) as dataset:
         session.reseed()
@@ -89,9 +88,8 @@ def train_base(
         if checkpoint and session.rank == 0:
             with checkpoint.publishing() as folder:
                 bases.save_network(network, folder, size=size)
-                splits = {case.name: case.split for case in dataset.cases}
-                record = {"recipe": asdict(recipe), "identity": identity, "cases": splits}
-                (folder / RECORD).write_text(json.dumps(record, indent=2), encoding="utf-8")
+                record = {"recipe": asdict(recipe), "identity": identity, "cases": dataset.splits}
+                (folder / TRAINING_RECORD).write_text(json.dumps(record, indent=2), encoding="utf-8")
                 write_history(history, folder)
         session.wait_for_all()
         best = best_epoch(history)

@@ -4,7 +4,8 @@ import hashlib
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from fapr_fast import data, metrics
 from fapr_fast.bases import Base, BaseOutput
 from fapr_fast.bases.base import Size
 from fapr_fast.data import Case
-from fapr_fast.data.case import listing
+from fapr_fast.data.case import SPLITS, Split, listing
 from fapr_fast.data.parallel import map_ahead
 from fapr_fast.repair.method import Example
 from fapr_fast.repair.scans import resize
@@ -57,11 +58,22 @@ def as_saved(maps: Tensor, binary_sizes: Sequence[Size | None]) -> Tensor:
     return torch.cat(rows)
 
 
-def development_cases(cases: Iterable[Case], seed: int, needs_prediction: bool) -> list[Case]:
-    """The training and validation cases. Test cases are read only to refuse leaks."""
+def with_splits(cases: Iterable[Case], seed: int, recorded: Mapping[str, Split]) -> list[Case]:
+    """Give each case without a split its group's, or else the one `recorded` for the base, or else a drawn one."""
     if isinstance(cases, str) or not isinstance(cases, Iterable):
         raise TypeError(f"cases must come from read_cases(...), got {type(cases).__name__}")
-    cases = data.assign_splits(cases, seed)
+    cases = list(cases)
+    given = {case.group for case in cases if case.split}
+    adopted: dict[str, Split] = {}
+    for case in cases:
+        if case.group not in given and (split := recorded.get(case.name)):
+            # A group is held out only if the base held out all of it.
+            adopted[case.group] = min(split, adopted.get(case.group, split), key=SPLITS.index)
+    return data.assign_splits([replace(case, split=adopted.get(case.group, case.split)) for case in cases], seed)
+
+
+def development_cases(cases: Sequence[Case], needs_prediction: bool) -> list[Case]:
+    """The training and validation cases. Test cases are read only to refuse leaks."""
     data.require_trainable(cases)
     kept = [case for case in cases if case.split != "test"]
     for split in ("train", "val"):
@@ -76,6 +88,7 @@ class Dataset:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.cases: list[Case] = []
+        self.splits: dict[str, Split | None] = {}  # of the test cases too
         self.train: list[int] = []
         self.val: list[int] = []
         self.has_lesion: list[bool] = []
@@ -89,8 +102,16 @@ class Dataset:
         self.maps.close()
         self.outputs.close()
 
-    def read(self, cases: Iterable[Case], size: tuple[int, int] | None, with_predictions: bool = False) -> None:
-        cases = development_cases(cases, self.session.recipe.split_seed, with_predictions)
+    def read(
+        self,
+        cases: Iterable[Case],
+        size: tuple[int, int] | None,
+        with_predictions: bool = False,
+        recorded: Mapping[str, Split] | None = None,
+    ) -> None:
+        cases = with_splits(cases, self.session.recipe.split_seed, recorded or {})
+        self.splits = {case.name: case.split for case in cases}
+        cases = development_cases(cases, with_predictions)
 
         def decode(case: Case) -> tuple[dict[str, Tensor], Size | None]:
             maps = {"images": data.load_image(case), "truth": data.load_truth(case).float()}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fapr_fast import runs
+from fapr_fast.bases.storage import recorded_splits
 from fapr_fast.data import Case
 from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.method import Method
@@ -55,7 +56,7 @@ def fit(
         closing(Dataset(session)) as dataset,
     ):
         base = model.base
-        dataset.read(cases, base.size, base.needs_prediction)
+        dataset.read(cases, base.size, base.needs_prediction, recorded_splits(base))
         identity = {
             "method": model.name,
             **model.settings(),

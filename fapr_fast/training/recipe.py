@@ -38,7 +38,7 @@ class Recipe:
     weight_decay: float = 1e-4
     clip_norm: float = 5.0
     seed: int = 2981
-    split_seed: int = 0  # apart from `seed`, so that a base and its repair hold out the same cases
+    split_seed: int = 0  # apart from `seed`, so that runs with several seeds hold out the same cases
     precision: str = "fp32"
     augment: bool = False
     cache_gb: float = 8.0

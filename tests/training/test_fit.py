@@ -15,7 +15,7 @@ from fapr_fast.data import load_image, load_truth
 from fapr_fast.data.phantoms import write_phantoms
 from fapr_fast.training import Recipe, read_settings
 from fapr_fast.training.augment import augmented
-from fapr_fast.training.dataset import Batch
+from fapr_fast.training.dataset import Batch, with_splits
 from fapr_fast.training.tasks import FAPRTask
 
 
@@ -235,3 +235,31 @@ def test_kan_layers_learn_a_hundred_times_faster(cases):
     kan = max((a - b).abs().max() for a, b in zip(start.kan_parameters(), moved.kan_parameters(), strict=True))
     assert kan.item() == pytest.approx(1e-2, rel=0.01)
     assert (start.final.weight - moved.final.weight).abs().max().item() == pytest.approx(1e-4, rel=0.01)
+
+
+def test_fit_keeps_the_splits_that_its_base_was_trained_with(cases, quick_fit, tmp_path):
+    unsplit, base = [replace(case, split=None, group="") for case in cases], tmp_path / "base"
+    fapr.training.train_base(unsplit[1:], out=base, size=32, options={"widths": (8, 8, 8)}, epochs=1, device="cpu")
+    recorded = json.loads((base / "training.json").read_text())["cases"]
+    quick_fit(fapr.baselines.Threshold(fapr.bases.open_base(base)), unsplit, tmp_path / "run", split_seed=1)
+    used = runs.development_cases(tmp_path / "run")
+    assert {name: used.get(name, "test") for name in recorded} == recorded
+    held_out = [name for name, split in recorded.items() if split == "test"]
+    assert held_out and not any(json.dumps(name) in (tmp_path / "run" / "run.json").read_text() for name in held_out)
+    (base / "training.json").write_text("{")
+    with pytest.raises(ValueError, match=r"training\.json is damaged"):
+        fapr.bases.open_base(base)
+
+
+def test_adopted_splits_keep_groups_together_and_yield_to_given_ones(cases):
+    rows = [  # group, given, recorded, expected
+        ("a", None, "test", "train"),
+        ("a", None, "train", "train"),
+        ("b", None, "test", "test"),
+        ("b", None, None, "test"),
+        ("c", "val", "test", "val"),
+        ("c", None, "train", "val"),
+    ]
+    grouped = [replace(case, group=row[0], split=row[1]) for case, row in zip(cases, rows, strict=False)]
+    recorded = {case.name: row[2] for case, row in zip(grouped, rows, strict=True) if row[2]}
+    assert [case.split for case in with_splits(grouped, 0, recorded)] == [row[3] for row in rows]

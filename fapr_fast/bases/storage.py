@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ from fapr_fast.data.case import Split
 
 PREDICTIONS = "predictions"
 WEIGHTS = "base.safetensors"
+USER_PREFIX = "fapr_user_"
 SPLITS = "_splits"  # joins a folder's config while it is open, and stays out of runs
 
 
@@ -72,8 +74,13 @@ def recorded_splits(base: Base) -> Mapping[str, Split]:
     return base.config.get(SPLITS, {}) if isinstance(base, AttachedBase) and base.config else {}
 
 
+def user_modules() -> list[ModuleType]:
+    """The files opened as `file.py:function`. No other process can import them by name."""
+    return [module for name, module in list(sys.modules.items()) if name.startswith(USER_PREFIX)]
+
+
 def _call(file: Path, function: str) -> Any:
-    spec = importlib.util.spec_from_file_location(f"fapr_user_{file.stem}", file.resolve())
+    spec = importlib.util.spec_from_file_location(USER_PREFIX + file.stem, file.resolve())
     if not file.is_file() or spec is None or spec.loader is None:
         raise FileNotFoundError(f"the base's file {file} does not exist")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -1,5 +1,6 @@
 """Latency and peak memory, each module in a fresh process so that none inherits another's heap or caches."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 from torch import nn
+
+from fapr_fast.bases.storage import user_modules
 
 MODES = ("default", "plain", "compiled")
 TF32_SWITCHES = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
@@ -48,7 +51,12 @@ def measure_footprint(module: nn.Module, *inputs: Any, mode: str = "default", se
     `mode` "plain" runs under `reference()`, and "compiled" after `module.compile()`, with frozen weights.
     """
     check_options(mode, seconds)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TORCHINDUCTOR_FREEZING": "1"}
+    paths = list(sys.path)
+    for source in user_modules():
+        # The classes in a base's own file travel whole, and those of its neighbours are imported from its folder.
+        cloudpickle.register_pickle_by_value(source)
+        paths.insert(0, os.path.dirname(inspect.getfile(source)))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "TORCHINDUCTOR_FREEZING": "1"}
     settings = {"mode": mode, "seconds": seconds, "threads": torch.get_num_threads()}
     settings["tf32"] = [switch.fp32_precision for switch in TF32_SWITCHES]
     with tempfile.TemporaryDirectory() as folder:

@@ -6,10 +6,30 @@ from torch import nn
 
 import fapr_fast as fapr
 from fapr_fast.bases import UKAN
+from fapr_fast.cli import main
 from fapr_fast.cost import count_executed, measure, measure_footprint
 
 MB = 2**20
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+NEIGHBOUR = """
+from torch import nn
+
+class Level(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).relu()
+"""
+OWN_FILE = """
+import fapr_fast as fapr
+from neighbouring_level import Level
+from torch import nn
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(Level(3, 8, 3, 2, 1), Level(8, 8, 3, 2, 1), nn.Conv2d(8, 1, 1))
+
+def base():
+    return fapr.attach(Net(), size=32)
+"""
 
 
 def test_peak_memory_includes_buffers_that_torch_never_sees():
@@ -31,6 +51,14 @@ def test_peak_memory_includes_buffers_that_torch_never_sees():
     assert cost.as_dict()["memory_bytes"]["peak"] == sum(cost.memory_bytes)
     assert cost.latency_ms.calls == 1
     assert not hasattr(module, "cache")
+
+
+def test_classes_from_a_users_file_and_its_neighbours_reach_the_fresh_process(tmp_path, capsys):
+    pytest.importorskip("fvcore")
+    (tmp_path / "neighbouring_level.py").write_text(NEIGHBOUR)
+    (tmp_path / "own.py").write_text(OWN_FILE)
+    assert main(["cost", "--base", f"{tmp_path / 'own.py'}:base", "--methods", "--seconds", "0"]) == 0
+    assert "Net, frozen" in capsys.readouterr().out
 
 
 def test_a_failure_in_the_fresh_process_is_named():

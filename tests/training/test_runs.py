@@ -71,6 +71,11 @@ def test_a_changed_record_is_refused_by_cause(toy, run, change, cause):
         fapr.load(run, toy.base())
 
 
+def test_a_setting_that_keeps_the_weights_shapes_loads_as_written(toy, run):
+    edit(run, lambda record: record["settings"]["architecture"].update(band_radius=7))
+    assert fapr.load(run, toy.base()).repair.architecture.band_radius == 7
+
+
 @pytest.mark.parametrize("file", ["run.json", "weights.safetensors"])
 @pytest.mark.parametrize("damage", ["cut", "flipped", "deleted"])
 def test_a_damaged_file_is_named(toy, run, file, damage):

@@ -1,7 +1,7 @@
 """What FAPR and every baseline share: the way from a scan to a mask, and the hooks that `fit` calls."""
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +42,18 @@ class Example(NamedTuple):
     images: Tensor
     output: "BaseOutput"
     truth: Tensor  # (N, 1, H, W) float32, 0 or 1
+
+
+class Calibrated(nn.Module):
+    """A module whose own buffers stay in FP32 when it is cast lower: in BF16, a threshold of 0.9985 would be 1."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        exact = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, before in exact.items():
+            if (after := self.get_buffer(name)).itemsize < torch.float32.itemsize:
+                setattr(self, name, before.to(after.device, torch.float32))
+        return self
 
 
 class Method(nn.Module):

@@ -6,13 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fapr_fast.repair.method import Calibrated
+
 # The router runs on every call, so it reads thumbnails: its cost hardly depends on the scan's size.
 THUMBNAIL = 32
 STATISTICS = 7
 NEVER = 2.0  # a threshold that no probability reaches
 
 
-class MissRouter(nn.Module):
+class MissRouter(Calibrated):
     """Says, from a scan and its mask, whether the base missed the lesion. Untrained, it routes nothing.
 
     `widths` are those of the strided convolutions and, last, of the hidden layer.

@@ -1,9 +1,10 @@
 """The last decision: keep the repaired mask, or restore the base's."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fapr_fast import ops
+from fapr_fast.repair.method import Calibrated
 
 FAMILIES = ("never", "logistic", "tree", "forest", "boosting")
 DESCRIPTORS = 10
@@ -11,7 +12,7 @@ TREES = 32
 DEPTH = 3
 
 
-class Rollback(nn.Module):
+class Rollback(Calibrated):
     """Scores the ten descriptors with a linear term plus a sum of complete binary trees.
 
     Every family of classifier fits that one form, so the buffers never change shape and any state

@@ -120,6 +120,17 @@ def test_reduced_precision_stays_close(fitted):
     assert F.l1_loss(mixed.float(), expected) < 0.01 and F.l1_loss(narrow.float(), expected) < 0.01
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_reduced_precision_does_not_round_what_was_calibrated(busy, dtype):
+    busy.miss_router.threshold.fill_(0.9985)
+    busy.rollback.split.normal_()
+    calibrated = [buffer.clone() for buffer in (busy.miss_router.threshold, *busy.rollback.buffers())]
+    busy.to(dtype)
+    torch.testing.assert_close([busy.miss_router.threshold, *busy.rollback.buffers()], calibrated, atol=0, rtol=0)
+    assert busy.miss_router.output.weight.dtype == busy(scans()).probability.dtype == dtype
+    assert busy.to("meta", dtype).rollback.split.is_meta
+
+
 def test_threads_share_a_model(busy):
     batches = [scans(count) for count in (1, 2, 3, 4)] * 3
     with ThreadPoolExecutor(4) as pool:

@@ -19,24 +19,34 @@ WIDTHS = {"paper": 408, "compact": 32}
 EXPERTS = 4
 FEATURE_CHANNELS = 16
 PROMPT_SHAPE = (8, 16, 16)
-# Both error maps start near 0, and a saturated one can overturn a base that is 99.9% sure.
+# Both error maps start near 0. One above 0.5 overturns a logit of half the strength, which is the default limit.
 ERROR_LOGIT, STRENGTH = -4.0, 8.0
 
 
 class CausalBridgeNet(Method):
     """Four parallel experts predict an FP and an FN map, which correct the base's logits in one step.
 
-    The experts work at 1/`stride` of the working size: for 256x256, stride 2 is 128x128.
+    The experts work at 1/`stride` of the working size: for 256x256, stride 2 is 128x128. The base's logits are
+    clamped to `logit_limit`, or the correction could never outweigh a saved mask or a confident base.
     """
 
     name = "causalbridgenet"
 
     def __init__(
-        self, base: "Base", preset: str = "paper", width: int | None = None, depth: int = 3, stride: int = 2
+        self,
+        base: "Base",
+        preset: str = "paper",
+        width: int | None = None,
+        depth: int = 3,
+        stride: int = 2,
+        logit_limit: float | None = STRENGTH / 2,
     ) -> None:
         super().__init__(base)
         check_count("depth", depth, 1)
         check_count("stride", stride, 1)
+        if logit_limit is not None and not logit_limit > 0:
+            raise ValueError(f"logit_limit must be above 0, or None, got {logit_limit}")
+        self.logit_limit = logit_limit
         self.width, self.depth, self.stride = resolve_width(width, preset, WIDTHS), depth, stride
         channels = FEATURE_CHANNELS + 1 + PROMPT_SHAPE[0]
         self.laterals = nn.ModuleList(nn.Conv2d(count, FEATURE_CHANNELS, 1) for count in base.channels)
@@ -47,7 +57,7 @@ class CausalBridgeNet(Method):
         self.beta = nn.Parameter(torch.tensor(STRENGTH))
 
     def settings(self) -> dict[str, Any]:
-        return {"width": self.width, "depth": self.depth, "stride": self.stride}
+        return {"width": self.width, "depth": self.depth, "stride": self.stride, "logit_limit": self.logit_limit}
 
     def refine(self, images: Tensor, output: "BaseOutput") -> Refined:
         return Refined((output.probability, self.correct(output.logits, self.error_logits(output)).sigmoid()))
@@ -77,6 +87,8 @@ class CausalBridgeNet(Method):
 
     def correct(self, logits: Tensor, errors: Tensor) -> Tensor:
         false_positive, false_negative = errors.sigmoid().chunk(2, 1)
+        if self.logit_limit is not None:
+            logits = logits.clamp(-self.logit_limit, self.logit_limit)
         return logits + self.beta * false_negative - self.alpha * false_positive
 
 

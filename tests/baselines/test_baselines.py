@@ -56,6 +56,15 @@ def test_causal_bridge_net_adds_false_negatives_and_removes_false_positives():
     assert model.correct(torch.ones(3, 1, 1, 1), errors).flatten().tolist() == pytest.approx([-1, 7, 3])
 
 
+@pytest.mark.parametrize(("settings", "flips"), [({}, True), ({"logit_limit": None}, False)])
+def test_causal_bridge_net_can_overturn_a_saved_mask(settings, flips):
+    model = CausalBridgeNet(open_base("predictions", size=16), width=8, **settings)
+    images, prediction = torch.rand(2, 1, 16, 16), torch.tensor([1.0, 0.0]).view(2, 1, 1, 1).expand(2, 1, 16, 16)
+    assert torch.equal(model(images, prediction).mask, prediction.bool())
+    model.error_logits = lambda output: 4 * torch.cat([prediction, 1 - prediction], 1) - 3  # 73% sure of an error
+    assert torch.equal(model(images, prediction).mask, prediction.bool() ^ flips)
+
+
 @pytest.mark.parametrize("method", [CausalBridgeNet, SegRefiner])
 def test_learned_baselines_learn_to_grow_a_timid_mask(method):
     if method is SegRefiner:
@@ -127,6 +136,8 @@ def test_bad_settings_are_named():
         FlipAverage(open_base("predictions"))
     with pytest.raises(ValueError, match="multiple of 8"):
         CausalBridgeNet(Echo(), width=20)
+    with pytest.raises(ValueError, match="logit_limit"):
+        CausalBridgeNet(Echo(), width=8, logit_limit=0)
     with pytest.raises(ValueError, match="unknown preset 'huge'"):
         SegRefiner(Echo(), "huge")
 

@@ -55,7 +55,7 @@ def measure_footprint(module: nn.Module, *inputs: Any, mode: str = "default", se
     for source in user_modules():
         # The classes in a base's own file travel whole, and those of its neighbours are imported from its folder.
         cloudpickle.register_pickle_by_value(source)
-        paths.insert(0, os.path.dirname(inspect.getfile(source)))
+        paths.insert(0, str(Path(inspect.getfile(source)).parent))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "TORCHINDUCTOR_FREEZING": "1"}
     settings = {"mode": mode, "seconds": seconds, "threads": torch.get_num_threads()}
     settings["tf32"] = [switch.fp32_precision for switch in TF32_SWITCHES]

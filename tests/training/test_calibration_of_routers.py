@@ -97,8 +97,11 @@ def test_a_corruption_is_as_hard_as_the_prediction_that_it_replaces(cases, tmp_p
         dataset.read(given, (working, working), with_predictions=True)
         (batch,) = dataset.batches(range(len(given)), "")
     batch = augmented(batch) if augment else batch
+    with torch.random.fork_rng([]):
+        soft = corrupted(batch.prediction, batch._replace(binary_sizes=()), recipe)
     priors = corrupted(batch.prediction, batch, recipe)
-    assert priors[1::2].min() > 0 and priors[1::2].max() < 1
-    # Only resampling softens a binary mask, and it softens both alike.
-    real, made = (((maps[::2] > 1e-4) & (maps[::2] < 1 - 1e-4)).float().mean() for maps in (batch.prediction, priors))
-    assert (real == made == 0) if saved == working else (real / 2 < made < 2 * real < 0.5)
+    assert torch.equal(priors[1::2], soft[1::2]) and 0 < soft.min() < soft.max() < 1
+    masks = (resize(soft[::2], (saved, saved)) >= 0.5).float()
+    torch.testing.assert_close(priors[::2], resize(masks, (working, working)))
+    if saved == working:
+        assert batch.prediction[::2].unique().tolist() == priors[::2].unique().tolist() == [0, 1]

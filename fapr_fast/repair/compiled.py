@@ -13,7 +13,7 @@ class Compiled:
     """Runs a module's methods as CUDA graphs on a GPU and through `torch.compile` elsewhere. A copy starts afresh."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        self.options = dict(options)
+        self.options: dict[str, Any] = {"dynamic": True, **options}
         self.graphs = Graphs()
         self.methods: dict[Method, Method] = {}
 
@@ -24,7 +24,7 @@ class Compiled:
         if inputs[0].is_cuda:
             return self.graphs(method, module, *inputs)
         if method not in self.methods:
-            self.methods[method] = torch.compile(method, **{"dynamic": True} | self.options)
+            self.methods[method] = torch.compile(method, **self.options)
         # Otherwise sizes that happen to be equal in the first call are taken to be equal always.
-        with torch.fx.experimental._config.patch(use_duck_shape=False):
+        with torch.fx.experimental._config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             return self.methods[method](module, *inputs)

@@ -34,7 +34,7 @@ def _weights_of(module: nn.Module, found: list[Any]) -> list[Tensor]:
 
 def _copies(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """Clones, made in one launch."""
-    return torch._foreach_mul(tensors, 1)
+    return torch._foreach_mul(tuple(tensors), 1)
 
 
 @functools.cache
@@ -79,7 +79,7 @@ class Capture:
             outputs, grads = zip(
                 *(pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad), strict=True
             )
-            with torch.autocast("cuda", enabled=False):
+            with torch.autocast(inputs[0].device.type, enabled=False):
                 return torch.autograd.grad(outputs, [*leaves.values()], grads, retain_graph=True, allow_unused=True)
 
         # Kernels are compiled and libraries start up in a first run, which cannot be captured.
@@ -99,7 +99,7 @@ class Capture:
             self.grads = {index: grad for index, grad in zip(leaves, grads, strict=True) if grad is not None}
 
     def replay(self, inputs: Sequence[Tensor]) -> None:
-        torch._foreach_copy_(self.inputs, inputs)
+        torch._foreach_copy_(self.inputs, tuple(inputs))
         self.graph.replay()
         self.replays += 1
 
@@ -153,7 +153,8 @@ class Graphs:
         weights = _weights_of(module, [])
         wanted = tuple(tensor.requires_grad for tensor in (*inputs, *weights)) if torch.is_grad_enabled() else ()
         shapes = tuple([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs])
-        key = method, shapes, wanted, autocast_dtype(inputs[0]), torch.backends.cudnn.conv.fp32_precision
+        precision = autocast_dtype(inputs[0]), torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+        key = method, shapes, wanted, precision
         with self.turns.take(inputs[0].device) as stream:
             if (addresses := [*map(Tensor.data_ptr, weights)]) != self.addresses:
                 self.drop(len(self.captures))
@@ -185,7 +186,7 @@ class Graphs:
             torch.inference_mode(False),
             torch.set_grad_enabled(trains),
             torch.autograd.set_multithreading_enabled(False),
-            torch.autocast("cuda", cast, enabled=cast is not None, cache_enabled=False),
+            torch.autocast(inputs[0].device.type, cast, enabled=cast is not None, cache_enabled=False),
         ):
             # The twin shares the weights' memory, and keeps it alive, but not their place in anyone's autograd graph.
             aliases = {

@@ -116,7 +116,7 @@ class Repair(nn.Module):
         decoders = [specialist.decoder.tensors() for specialist in specialists]
         return decode(features, decoders, (mask.shape[2], mask.shape[3]), self.architecture.groups)
 
-    def compile(self, **options: Any) -> None:  # type: ignore[override]
+    def compile(self, **options: Any) -> None:
         """Run the stages as CUDA graphs on a GPU, and through `torch.compile`, given `options`, on a CPU."""
         self.compiled = Compiled(options)
 

@@ -34,7 +34,7 @@ class Branch:
             return function(*arguments)
 
     def join(self) -> None:
-        if self.in_use:
+        if self.stream is not None and self.in_use:
             torch.cuda.current_stream().wait_stream(self.stream)
             self.in_use.clear()
 

@@ -31,7 +31,8 @@ def dot_precision(dtype: torch.dtype) -> str:
     """TF32 where a convolution would use it; otherwise three TF32 products, which together keep FP32's bits."""
     if INTERPRETED:
         return "ieee"
-    return "tf32x3" if dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision != "tf32" else "tf32"
+    strict = torch.backends.cudnn.conv.fp32_precision != "tf32"  # type: ignore[attr-defined]
+    return "tf32x3" if strict and dtype == torch.float32 else "tf32"
 
 
 # Triton's own versions of these two cost microseconds a call.

@@ -46,7 +46,8 @@ def context_kernel(
     top, column = tl.program_id(0) // across % down * ROWS, tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
     area = tl.sum(tl.load(areas + sample * area_stride + 3 * tl.arange(0, PARTS)).to(tl.float32))
     area += tl.zeros((COLUMNS,), tl.float32)
-    highs, lows = (), ()
+    highs: tl.tuple = ()
+    lows: tl.tuple = ()
     for offset in tl.static_range(-RADIUS, ROWS + RADIUS):
         # Repeating the border leaves the extremes as ignoring the outside would.
         row = mask + (sample * height + tl.minimum(tl.maximum(top + offset, 0), height - 1)) * width

@@ -81,7 +81,8 @@ def forward(
     def activated(y: Tensor, table: Tensor) -> Tensor:
         return activate(y, table, torch.empty_like(y) if keep else y)
 
-    def tabulated(y: Tensor, partials: Tensor, scale: Sequence[Tensor], shift: Sequence[Tensor]) -> Tensor:
+    def tabulated(y: Tensor, partials: Tensor | None, scale: Sequence[Tensor], shift: Sequence[Tensor]) -> Tensor:
+        assert partials is not None
         table = tabulate(partials, groups, scale, shift)
         saved.extend([y, table] if keep else [])
         return table
@@ -152,10 +153,9 @@ def backward(
         del of_y2, x
 
         below = saved[4 * index - 2 : 4 * index]
-        x = activate(*below, torch.empty_like(below[0])) if index else to_maps(features[-1], precision)
+        x = activate(below[0], below[1], torch.empty_like(below[0])) if index else to_maps(features[-1], precision)
         skip = None if index == last else to_maps(features[last - 1 - index], precision)
-        for_x = index > 0 or for_features
-        grad, of_skip = doubled_conv_backward(grad, x, skip, first, total.conv1, branch, for_x, for_features)
+        grad, of_skip = doubled_conv_backward(grad, x, skip, first, total.conv1, branch, for_features)
         del x
         if of_skip is not None:
             feature_grads.append(from_maps(of_skip, features[last - 1 - index]))

@@ -92,7 +92,7 @@ def strip_kernel(
 
     if weight is not None:
         weight += image % DECODERS * WEIGHT_STRIDES[0] + channel[None, :] * WEIGHT_STRIDES[2]
-        filters = ()
+        filters: tl.tuple = ()
         for index in tl.static_range(chunks * 9):
             k = index // 9 * BK + tl.arange(0, BK)[:, None]
             pointer = weight + (4 + (index % 9 - 4) * SHIFT) * WEIGHT_STRIDES[1] + k

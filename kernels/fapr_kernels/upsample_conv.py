@@ -52,10 +52,10 @@ def scatter_kernel(
     inside = (pixel < pixels) & (channel < C)
     grad += ((image * height + 2 * row) * width + 2 * column) * C + channel
     mix += (image * pixels + pixel) * (9 * C) + channel
-    sums = ()
+    sums: tl.tuple = ()
     for y in tl.static_range(-2, 4):
         wanted = inside & (2 * row + y >= 0) & (2 * row + y < height)
-        values = ()
+        values: tl.tuple = ()
         for x in tl.static_range(-2, 4):
             values += (load(grad + (y * width + x) * C, wanted & (2 * column + x >= 0) & (2 * column + x < width)),)
         for right in tl.static_range(3):
@@ -89,9 +89,8 @@ def doubled_conv_backward(
     weight: Tensor,
     weight_grads: Sequence[Tensor],
     branch: Branch,
-    for_x: bool = True,
     for_skip: bool = True,
-) -> tuple[Tensor | None, Tensor | None]:
+) -> tuple[Tensor, Tensor | None]:
     """Fills `weight_grads` and returns the gradients of `x` and `skip`. `weight` is packed transposed."""
     inputs, grad_skip = x.shape[4], None
     if skip is not None:
@@ -99,7 +98,7 @@ def doubled_conv_backward(
         grad_skip = conv3x3(grad, weight[:, :, inputs:], -1).maps if for_skip else None
     mix = mix_gradient(grad)
     branch.aside(weight_gradient, weight_grads, mix, x, 0)
-    return convolve(mix, weight[:, :, :inputs], 0).maps if for_x else None, grad_skip
+    return convolve(mix, weight[:, :, :inputs], 0).maps, grad_skip
 
 
 @on_input_device
@@ -113,9 +112,10 @@ def forward(x: Tensor, skip: Tensor | None, weight: Tensor) -> Tensor:
 @on_input_device
 def backward(grad: Tensor, x: Tensor, skip: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     (packed,) = pack([[weight.contiguous()]], x.dtype, transposed=True)
-    maps = (None if tensor is None else to_maps(tensor, x.dtype) for tensor in (grad, x, skip))
+    maps = to_maps(grad, x.dtype), to_maps(x, x.dtype), None if skip is None else to_maps(skip, x.dtype)
     grad_weight = weight.new_empty(weight.shape)
     branch = Branch(grad)
     grad_x, grad_skip = doubled_conv_backward(*maps, packed, [grad_weight], branch)
     branch.join()
-    return from_maps(grad_x, x), x.new_empty(0) if skip is None else from_maps(grad_skip, skip), grad_weight
+    grad_skip = x.new_empty(0) if skip is None or grad_skip is None else from_maps(grad_skip, skip)
+    return from_maps(grad_x, x), grad_skip, grad_weight

@@ -22,7 +22,7 @@ def pack_kernel(
         if tl.program_id(2) == layer:
             source = index % outputs * inputs + index // outputs if TRANSPOSED else index
             weight = pick(weights[layer], decoder) + source * 9
-            values = ()
+            values: tl.tuple = ()
             for tap in tl.static_range(9):
                 values += (load(weight + tap, index < size),)
             for tap in tl.static_range(9):

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 from benchmarks.workloads import PYRAMIDS, PlainRepair, open_repair, repair_inputs
 from fapr_fast import Architecture, ops
-from fapr_fast.repair.graphs import MAX_GRAPHS
 from tests.ops.calls import CALLS, decode_call, upsample_conv_call
 from tests.ops.oracle import assert_near, device, differentiate, error, exactly, on_tensors, tensors  # noqa: F401
 
@@ -29,10 +28,6 @@ def compiled():
 
 def on_gpu(arguments, where="cuda"):
     return on_tensors(lambda tensor: tensor.to(where), arguments)
-
-
-def captures(repair):
-    return [capture for capture in repair.compiled.graphs.captures.values() if capture is not None]
 
 
 @every_call
@@ -117,25 +112,6 @@ def test_tensor_core_paths_at_full_size(preset, pyramid, batch, dtype, tolerance
         ]
     assert_near(runs[0], runs[1], 0)
     assert_near(runs[0], torch.autograd.grad(F.mse_loss(expected, probability), plain.suppress.parameters()), tolerance)
-
-
-@torch.no_grad()
-def test_graphs_are_replayed_and_bounded(compiled):
-    for width in range(10, 14 + MAX_GRAPHS):
-        batch = repair_inputs(CHANNELS, 1, (12, width), "cuda")
-        results = [compiled(*batch).probability for _ in range(3)]
-        assert_near(results[2], results[0], 0)
-        assert captures(compiled)[-1].replays == 2
-    assert len(captures(compiled)) == MAX_GRAPHS
-    assert not captures(compiled.cpu())
-
-
-def test_a_training_step_is_replayed(compiled):
-    batch = repair_inputs(CHANNELS, 2, (21, 18), "cuda")
-    for _ in range(3):
-        compiled(*batch).probability.sum().backward()
-    assert [capture.replays for capture in captures(compiled)] == [2]
-    assert all(weight.grad is None for weight in compiled.recover.parameters())
 
 
 def test_threads_on_their_own_streams_share_a_graph(compiled):

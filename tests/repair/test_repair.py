@@ -11,6 +11,8 @@ from torch._dynamo.utils import counters
 
 from benchmarks.workloads import PYRAMIDS, PlainRepair, open_repair, repair_inputs
 from fapr_fast import Architecture, Repair
+from fapr_fast.repair.graphs import MAX_GRAPHS
+from tests.gpu.simulated_graphs import simulate_graphs
 from tests.ops.oracle import (  # noqa: F401
     TOLERANCES,
     assert_near,
@@ -32,12 +34,21 @@ def repair(device):
     return open_repair(CHANNELS, SMALL).to(device)
 
 
-@pytest.fixture(params=["default", "compiled"] if torch.cuda.is_available() else ["default"])
-def either(request, repair):
-    """With and without graphs. On a CPU, where each compilation takes seconds, `compile` has tests of its own."""
-    if request.param == "compiled":
-        compile_cheaply(repair)
+@pytest.fixture
+def graphed(repair, device, monkeypatch):
+    if device == "cpu":
+        simulate_graphs(monkeypatch)
+    repair.compile()
     return repair
+
+
+@pytest.fixture(params=["repair", "graphed"], ids=["default", "graphed"])
+def either(request):
+    return request.getfixturevalue(request.param)
+
+
+def captures(repair):
+    return [capture for capture in repair.compiled.graphs.captures.values() if capture is not None]
 
 
 def compile_cheaply(repair):
@@ -195,10 +206,8 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 @torch.no_grad()
-def test_weights_never_go_stale(repair, device, change):
-    if device == "cuda":
-        repair.compile()
-    batch = inputs(device)
+def test_weights_never_go_stale(either, device, change):
+    repair, batch = either, inputs(device)
     for _ in range(3):
         repair.eval()(*batch)
     change(repair)
@@ -232,6 +241,36 @@ def test_threads_share_a_model(either, device):
 
     with ThreadPoolExecutor(4) as pool:
         assert_near(list(pool.map(repaired, batches * 6)), [plain(either, *batch)[0] for batch in batches] * 6)
+
+
+@torch.no_grad()
+def test_graphs_are_replayed_and_bounded(graphed, device):
+    for width in range(10, 14 + MAX_GRAPHS):
+        batch = repair_inputs(CHANNELS, 1, (12, width), device)
+        results = [graphed(*batch).probability for _ in range(3)]
+        assert_near(results[2], results[0], 0)
+        assert captures(graphed)[-1].replays == 2
+    assert len(captures(graphed)) == MAX_GRAPHS
+    assert not captures(graphed.cpu())
+
+
+def test_a_training_step_is_replayed(graphed, device):
+    batch = repair_inputs(CHANNELS, 2, (21, 18), device)
+    for _ in range(3):
+        graphed(*batch).probability.sum().backward()
+    assert [capture.replays for capture in captures(graphed)] == [2]
+    assert all(weight.grad is None for weight in graphed.recover.parameters())
+
+
+def test_graphs_with_frozen_and_shared_weights(graphed, device):
+    graphed.suppress.gate_head = graphed.complete.gate_head
+    graphed.requires_grad_(False).suppress.gate_head.requires_grad_()
+    weights, batch = list(graphed.suppress.gate_head.parameters()), inputs(device)
+    for frozen in (graphed.recover, graphed.complete.gate_head):
+        frozen.requires_grad_(False)
+        grads = [torch.autograd.grad(graphed(*batch).probability.sum(), weights) for _ in range(3)]
+        assert_near(grads[2], grads[0], 1e-5)
+        weights = list(graphed.suppress.context_head.requires_grad_().parameters())
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -42,9 +43,13 @@ class Batch(NamedTuple):
 def binary_size(case: Case) -> Size | None:
     """The size that the case's prediction was saved at, if it is a binary mask."""
     assert case.prediction is not None
-    # A path is read at its own size, but only the case can pick a class or a frame.
-    saved = data.load_prediction(case if case.labels or case.frame is not None else case.prediction)
-    return (saved.shape[1], saved.shape[2]) if torch.equal(saved, saved.round()) else None
+    # A case's prediction comes at the image's size, which softens a mask of another. A path keeps its own size.
+    for source in (case, case.prediction):
+        with suppress(ValueError):  # only the case can pick among classes or frames
+            saved = data.load_prediction(source)
+            if torch.equal(saved, saved.round()):
+                return saved.shape[1], saved.shape[2]
+    return None
 
 
 def as_saved(maps: Tensor, binary_sizes: Sequence[Size | None]) -> Tensor:

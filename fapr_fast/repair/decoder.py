@@ -36,4 +36,4 @@ class Decoder(nn.Module):
     def tensors(self) -> list[Tensor]:
         """The parameters in the order that `ops.decode` takes them."""
         levels = [tensor for level in self.levels for tensor in level.tensors()]  # type: ignore[operator]
-        return [*levels, self.logit.weight, self.logit.bias]
+        return [*levels, self.logit.weight, self.logit.bias]  # type: ignore[list-item]

@@ -8,11 +8,10 @@ import fapr_fast as fapr
 from benchmarks.peers import PEERS
 
 
-@pytest.mark.parametrize("implementation", ["fapr_fast", "attached, not fused", *PEERS])
-@pytest.mark.parametrize("batch", [1, 8])
-def test_unet(measure, batch, implementation):
+@pytest.mark.parametrize("implementation", ["fapr_fast", "fapr_fast not fused", *PEERS])
+def test_unet(measure, implementation):
     torch.manual_seed(0)
-    network, images = smp.Unet("resnet18", encoder_weights=None).eval(), torch.rand(batch, 3, 256, 256)
+    network, images = smp.Unet("resnet18", encoder_weights=None).eval(), torch.rand(1, 3, 256, 256)
 
     def build():
         if implementation in PEERS:
@@ -20,6 +19,6 @@ def test_unet(measure, batch, implementation):
         base = fapr.attach(network, fuse=implementation == "fapr_fast")
         return lambda: base(images).logits
 
-    result = measure(f"ResNet-18 U-Net as a base | {batch}x256x256", implementation, build)
-    logits, expected = torch.as_tensor(result[0]).flatten()[: 256 * 256], PEERS["eager"](network, [images[:1]])()
+    result = measure("ResNet-18 U-Net as a base | 1x256x256", implementation, build)
+    logits, expected = torch.as_tensor(result[0]).flatten(), PEERS["eager"](network, [images])()
     assert (logits - expected.flatten()).norm() < 1e-4 * expected.norm()

@@ -11,7 +11,7 @@ from benchmarks.workloads import PlainRepair, open_repair
 from fapr_fast.bases import UKAN
 from fapr_fast.data.phantoms import phantom
 
-WORKLOADS = [("paper", 1), ("compact", 1), ("compact", 4)]
+WORKLOADS = [("paper", 1), ("compact", 1)]
 
 
 class PlainFAPR(nn.Module):

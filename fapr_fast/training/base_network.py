@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fapr_fast import bases
 from fapr_fast.bases.networks import TRAINING_RECORD, WEIGHTS, load_weights
 from fapr_fast.data import Case
+from fapr_fast.devices import choose_device
 from fapr_fast.ops.checks import check_count
 from fapr_fast.repair.losses import bce_dice
 from fapr_fast.training.checkpoint import Checkpoint
@@ -20,7 +21,7 @@ from fapr_fast.training.dataset import Batch, Dataset
 from fapr_fast.training.history import best_epoch, write_history
 from fapr_fast.training.loop import Loop, Task
 from fapr_fast.training.recipe import Recipe
-from fapr_fast.training.session import choose_device, open_session
+from fapr_fast.training.session import open_session
 
 RECIPE = {"epochs": 50, "batch_size": 8, "learning_rate": 1e-3, "final_learning_rate": 1e-5, "augment": True}
 # U-KAN's authors train the KAN layers at 1e-2 and the rest at 1e-4.

@@ -11,6 +11,7 @@ import torch
 from fapr_fast import runs
 from fapr_fast.bases.storage import recorded_splits
 from fapr_fast.data import Case
+from fapr_fast.devices import choose_device
 from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.method import Method
 from fapr_fast.training.checkpoint import Checkpoint
@@ -19,7 +20,7 @@ from fapr_fast.training.history import write_history
 from fapr_fast.training.loop import Loop
 from fapr_fast.training.recipe import Recipe
 from fapr_fast.training.report import Report, describe_base, judge
-from fapr_fast.training.session import choose_device, open_session
+from fapr_fast.training.session import open_session
 from fapr_fast.training.tasks import FAPRTask, MethodTask
 
 

@@ -51,22 +51,27 @@ class Report:
 
 
 def check(
-    source: str | Path, out: str | Path | None = None, *, cases: Iterable[Case] | None = None, progress: bool = False
+    source: str | Path,
+    out: str | Path | None = None,
+    *,
+    cases: Iterable[Case] | None = None,
+    predictions: str | Path | None = None,
+    progress: bool = False,
 ) -> Report:
     """Read every case of `source`. The new folder `out` gets `overlays.png` and `findings.csv`.
 
-    Pass `cases` if they need options of `read_cases`.
+    `predictions` is a folder of them. Pass `cases` too if they need other options of `read_cases`.
     """
     if out is not None:
         require_new_folder(out)
-    cases = read_cases(source) if cases is None else list(cases)
+    cases = read_cases(source, predictions=predictions) if cases is None else list(cases)
     inspected = map_ahead(_inspect, cases)
     findings = list(tqdm(inspected, "check", len(cases), unit="scan", disable=None if progress else True))
     readable = [finding.case for finding in findings if finding.thumbnail is not None]
     thumbnails = [finding.thumbnail for finding in findings if finding.thumbnail is not None]
     twins = duplicates.near_duplicates(thumbnails)
     twin_sets = [members for members in sharing(readable, twins.tolist()).values() if len(members) > 1]
-    unpaired = read_folder(Path(source)).unpaired_masks if Path(source).is_dir() else []
+    unpaired = read_folder(Path(source), [predictions]).unpaired_masks if Path(source).is_dir() else []
 
     problems = list(dict.fromkeys(finding.fault for finding in findings if finding.fault))
     problems += [f"{mask} is a mask with no image" for mask in unpaired]

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 from tqdm import tqdm
 
@@ -23,13 +24,15 @@ from fapr_fast.data import Case, load_image, load_prediction, load_truth, overla
 from fapr_fast.data.case import SPLIT_SPELLINGS, require_distinct_names
 from fapr_fast.data.drawing import PREDICTED_COLOUR, REFERENCE_COLOUR
 from fapr_fast.data.frames import FILE_FAULTS
+from fapr_fast.data.images import read_header
 from fapr_fast.data.parallel import map_ahead
+from fapr_fast.data.pictures import DISPLAYED_NOTE
 from fapr_fast.data.predictions import OVERLAY_FOLDER, PROBABILITY_FOLDER
+from fapr_fast.devices import choose_device
 from fapr_fast.files import require_new_folder, staged_folder
 from fapr_fast.ops.checks import check_count
 from fapr_fast.repair.method import Method
 from fapr_fast.repair.scans import resize
-from fapr_fast.training.session import choose_device
 
 if TYPE_CHECKING:
     from fapr_fast.bases import Base
@@ -141,7 +144,11 @@ def in_split(cases: list[Case], split: str, run: Path | None) -> list[Case]:
     # Where `fit` drew the splits of these very cases, the ones that it never saw are its test cases.
     drawn = runs.development_cases(run) if run else {}
     unseen = "test" if drawn and drawn.keys() <= {case.name for case in cases} else None
-    chosen = [case for case in cases if (case.split or (unseen and drawn.get(case.name, unseen))) == wanted]
+
+    def split_of(case: Case) -> str | None:
+        return case.split or (unseen and drawn.get(case.name, unseen)) or ("train" if case.development else None)
+
+    chosen = [case for case in cases if split_of(case) == wanted]
     if not chosen:
         raise ValueError(f"none of the {len(cases)} cases is in the {wanted} split")
     return chosen
@@ -209,8 +216,11 @@ def _write(result: tuple[_Scan, np.ndarray], folder: Path, probabilities: bool, 
     if overlays:
         reference = {} if scan.truth is None else {REFERENCE_COLOUR: scan.truth}
         pictures[folder / OVERLAY_FOLDER] = overlay(scan.image, reference | {PREDICTED_COLOUR: torch.from_numpy(mask)})
+    notes = PngInfo()
+    if read_header(scan.case.image).orientation != 1:  # so that, read back, it is not turned a second time
+        notes.add_text(*DISPLAYED_NOTE)
     for place, picture in pictures.items():
         place.mkdir(exist_ok=True)
         with (place / f"{scan.case.file_stem}.png").open("xb") as file:
-            picture.save(file, "PNG", compress_type=zlib.Z_RLE)
+            picture.save(file, "PNG", compress_type=zlib.Z_RLE, pnginfo=notes)
     return scan.pixels()

@@ -17,10 +17,10 @@ from fapr_fast.audit.steps import count_unlike_run, score_steps
 from fapr_fast.audit.summary import Json, Questions, summarise
 from fapr_fast.bases import Base
 from fapr_fast.data import Case, Split, read_cases, with_predictions
+from fapr_fast.devices import choose_device
 from fapr_fast.files import require_new_folder, staged_folder
 from fapr_fast.predict import in_split
 from fapr_fast.repair.method import Method
-from fapr_fast.training.session import choose_device
 
 
 def audit(
@@ -46,7 +46,7 @@ def audit(
     """
     require_new_folder(out)
     questions = Questions(rule, [by] if isinstance(by, str) else by, cohort, stages, seed)
-    cases = read_cases(cases) if isinstance(cases, str | Path) else cases
+    cases = read_cases(cases, skip=(before, after)) if isinstance(cases, str | Path) else cases
     known = ["split", "group", *dict.fromkeys(name for case in cases for name in case.metadata)]
     for name in questions.columns():
         features.column_name(name, known)

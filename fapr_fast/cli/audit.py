@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
     from fapr_fast.audit import audit
 
     summary = audit(
-        cases_from(args.cases, args),
+        cases_from(args.cases, args, skip=(args.before, args.after)),
         args.before,
         args.after,
         out=args.out,

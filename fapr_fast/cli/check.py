@@ -20,7 +20,8 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 def run(args: argparse.Namespace) -> int:
     from fapr_fast.check import check
 
-    report = check(args.cases, args.out, cases=cases_from(args.cases, args), progress=True)
+    cases = cases_from(args.cases, args)
+    report = check(args.cases, args.out, cases=cases, predictions=args.predictions, progress=True)
     print(report)
     print(f"Wrote {args.out / 'overlays.png'}." if args.out else "For a sheet of overlays, add --out DIR.")
     return 1 if report.problems else 0

@@ -2,6 +2,7 @@
 
 import argparse
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,9 +20,16 @@ def add_reading_options(parser: argparse.ArgumentParser, *, predictions: bool = 
         help="the lesion's value in masks that hold several: a number, or a colour such as '#ff0000'",
     )
     options.add_argument(
+        "--prediction-label",
+        type=lambda text: text.split(","),
+        default=(),
+        metavar="N[,N]",
+        help="the lesion's value in predictions, where it is not --label",
+    )
+    options.add_argument(
         "--mask-orientation",
         choices=("displayed", "stored"),
-        help="how masks lie on images that have an EXIF rotation, where their sizes do not tell",
+        help="how masks and predictions lie on images that have an EXIF rotation, where their sizes do not tell",
     )
     options.add_argument("--encoding", default="utf-8", help="the CSV's text encoding (default: %(default)s)")
     if predictions:
@@ -30,7 +38,7 @@ def add_reading_options(parser: argparse.ArgumentParser, *, predictions: bool = 
         )
 
 
-def cases_from(source: str | Path, args: argparse.Namespace) -> list["Case"]:
+def cases_from(source: str | Path, args: argparse.Namespace, skip: Iterable[Path | None] = ()) -> list["Case"]:
     from PIL import Image
 
     from fapr_fast.data import read_cases
@@ -41,6 +49,8 @@ def cases_from(source: str | Path, args: argparse.Namespace) -> list["Case"]:
         source,
         label=args.label,
         predictions=getattr(args, "predictions", None),
+        prediction_label=args.prediction_label,
+        skip=skip,
         mask_orientation=args.mask_orientation,
         encoding=args.encoding,
     )

@@ -33,6 +33,11 @@ class Case:
     frame: int | None = None  # None for a still image
     labels: tuple[int, ...] = ()  # the lesion's values, where masks hold several
     mask_orientation: MaskOrientation | None = None  # settles an image that EXIF turns
+    prediction_labels: tuple[int, ...] = ()  # the lesion's values in predictions, where they differ from `labels`
+    # From a training folder. Its split may still be drawn, but it is never held-out data.
+    development: bool = False
+    # The cases' predictions in the same folder, which show how the tool that wrote them encodes a lesion.
+    peers: frozenset[Path] = field(default=frozenset(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if not self.group:

@@ -88,19 +88,25 @@ def _split_of(place: _Place) -> Split | None:
     return named.pop() if len(named) == 1 else None
 
 
+def _is_for_training(place: _Place) -> bool:
+    splits = {SPLIT_SPELLINGS.get(word) for word in place}
+    return ("train" in splits or "trainval" in place) and "test" not in splits
+
+
 def _is_within(path: Path, folder: Path) -> bool:
     return path.resolve().is_relative_to(folder.resolve())
 
 
-def read_folder(root: Path, skip: Path | None = None) -> Layout:
-    """`skip` is a folder of predictions, which holds no scans whatever it is called."""
+def read_folder(root: Path, skip: Iterable[str | Path | None] = ()) -> Layout:
+    """`skip` are folders of predictions, which hold no scans or reference masks whatever they are called."""
+    below = [Path(folder) for folder in skip if folder is not None and not _is_within(root, Path(folder))]
     images: list[tuple[_Place, str, Path]] = []
     others: list[tuple[str, _Place, str, Path]] = []
     folders: dict[Path, tuple[str, _Place]] = {}
     for path in visible_files(root):
         if path.parent not in folders:
             role, place = _role_and_place(path.parent.relative_to(root))
-            skipped = skip and role == "image" and _is_within(path.parent, skip) and not _is_within(root, skip)
+            skipped = any(_is_within(path.parent, folder) for folder in below)
             folders[path.parent] = ("skipped" if skipped else role, place)
         role, place = folders[path.parent]
         if role == "skipped" or not (is_prediction(path) if role == "prediction" else is_image(path)):
@@ -130,7 +136,8 @@ def read_folder(root: Path, skip: Path | None = None) -> Layout:
         prediction = best_prediction(found) if (found := paired.get(("prediction", path), [])) else None
         metadata = {"folder": path.parent.relative_to(root).as_posix()} if len(folders) > 1 else {}
         masks = tuple(paired.get(("mask", path), ()))
-        cases.append(Case("", path, masks, _split_of(place), prediction=prediction, metadata=metadata))
+        split, development = _split_of(place), _is_for_training(place)
+        cases.append(Case("", path, masks, split, prediction=prediction, metadata=metadata, development=development))
     if not any(case.split == "val" for case in cases):  # validation cases have to come out of a train folder
         cases = [replace(case, split=None) if case.split == "train" else case for case in cases]
     return Layout(cases, unpaired)

@@ -18,6 +18,7 @@ class Header(NamedTuple):
     frames: int
     encoding: str
     orientation: int = 1  # EXIF's: 1 is upright
+    displayed: bool = False  # the file says that it lies as its scan is displayed
 
 
 def require_within_limit(height: int, width: int) -> None:

@@ -10,7 +10,7 @@ from scipy import ndimage
 from fapr_fast.data import dicom, pictures
 from fapr_fast.data.case import Case, listing
 from fapr_fast.data.frames import Header, require_same_aspect
-from fapr_fast.data.images import frame_count, is_grey, read_header
+from fapr_fast.data.images import frame_count, is_grey, is_image, read_header
 
 MAX_LABEL = 15  # values up to here number classes; larger ones are shades of grey
 COLOUR = 1 << 24  # marks a value as 0xRRGGBB
@@ -37,7 +37,7 @@ def parse_label(label: int | str) -> int:
         raise ValueError(f"a label is a whole number or a colour such as '#ff0000', not {label!r}") from None
 
 
-def _label_text(value: int) -> str:
+def label_text(value: int) -> str:
     return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
 
 
@@ -97,24 +97,25 @@ def foreground(path: Path, values: np.ndarray, labels: tuple[int, ...]) -> np.nd
     if len(levels) > MAX_LABEL + 1:
         raise ValueError(f"{path} holds {len(levels)} shades, with whole regions in between, so it is not a mask")
     raise ValueError(
-        f"{path} holds the labels {listing(map(_label_text, levels), limit=len(levels))}: "
+        f"{path} holds the labels {listing(map(label_text, levels), limit=len(levels))}: "
         "pick the lesion's with --label (label= in read_cases)"
     )
 
 
-def _upright(case: Case, path: Path, mask: np.ndarray, image: Header) -> np.ndarray:
-    """Turn a mask that was drawn on the image's stored pixels as EXIF turns the image."""
-    if image.orientation == 1 or read_header(path).orientation != 1:
+def upright(case: Case, path: Path, mask: np.ndarray, image: Header) -> np.ndarray:
+    """Turn a mask or prediction that was made on the image's stored pixels as EXIF turns the image."""
+    if image.orientation == 1:
         return mask
-    drawn_on = case.mask_orientation
-    if drawn_on is None:
-        height, width = image.size
-        if image.orientation < 5 or height == width:
-            raise ValueError(
-                f"{case.image} has an EXIF rotation and {path} has none, so the mask fits either way: say which "
-                "with --mask-orientation displayed or stored (mask_orientation= in read_cases)"
-            )
+    if is_image(path) and ((own := read_header(path)).orientation != 1 or own.displayed):
+        return mask
+    drawn_on, (height, width) = case.mask_orientation, image.size
+    if image.orientation >= 5 and height != width:
         drawn_on = "displayed" if (mask.shape[0] > mask.shape[1]) == (height > width) else "stored"
+    if drawn_on is None:
+        raise ValueError(
+            f"{case.image} has an EXIF rotation and {path} has none, so the mask fits either way: say which "
+            "with --mask-orientation displayed or stored (mask_orientation= in read_cases)"
+        )
     return mask if drawn_on == "displayed" else np.array(Image.fromarray(mask).transpose(_TURN_OF[image.orientation]))
 
 
@@ -127,7 +128,7 @@ def load_truth(case: Case) -> torch.Tensor:
     for path in case.masks:
         if (frames := frame_count(path)) != image.frames:
             raise ValueError(f"{case.image} has {image.frames} frame(s) and its mask {path} has {frames}")
-        mask = _upright(case, path, foreground(path, map_values(path, case.frame), case.labels), image)
+        mask = upright(case, path, foreground(path, map_values(path, case.frame), case.labels), image)
         if mask.shape != image.size:
             require_same_aspect(path, mask.shape, image.size)
             mask = np.asarray(Image.fromarray(mask).resize(image.size[::-1], Image.Resampling.NEAREST))

@@ -14,6 +14,7 @@ from fapr_fast.data.frames import MAX_PIXELS, Header, decoding, require_within_l
 SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".ppm", ".jp2"})
 LOOP_SUFFIXES = frozenset({".tif", ".tiff", ".gif"})
 DEEP_MODES = ("I", "F")  # how the modes of more than 8 bits begin
+DISPLAYED_NOTE = ("Comment", "Lies as its scan is displayed")  # a PNG text, in the masks that we write
 
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM", "JPEG2000")
 # Scanners put 8-, 10- and 12-bit data in 16-bit files unscaled; over 65,535 it would be nearly black.
@@ -68,7 +69,8 @@ def header(path: Path) -> Header:
         sideways = orientation >= 5 and picture.format != "TIFF"  # Pillow turns a TIFF's size itself
         size = picture.size if sideways else (picture.height, picture.width)
         frames = _count_frames(path, _version(path)) if path.suffix.lower() in LOOP_SUFFIXES else 1
-        return Header(size, frames, f"{picture.format} {picture.mode}", orientation)
+        displayed = DISPLAYED_NOTE in picture.info.items()
+        return Header(size, frames, f"{picture.format} {picture.mode}", orientation, displayed)
 
 
 def decode(path: Path, frame: int | None = None) -> Image.Image:

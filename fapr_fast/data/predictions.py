@@ -1,150 +1,118 @@
-"""Another tool's masks or probabilities: reading them, and pairing them with cases."""
+"""Another tool's masks or probabilities: pairing them with cases, and aligning them with the scans."""
 
 import functools
-import os
 import re
-import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import IO
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
-from fapr_fast.data import pictures
-from fapr_fast.data.case import Case, listing, name_key
-from fapr_fast.data.folders import ARRAY_SUFFIXES, best_prediction, is_prediction, visible_files, without_channel
-from fapr_fast.data.frames import FILE_FAULTS, Size, decoding, require_same_aspect, require_within_limit
-from fapr_fast.data.images import frame_count, image_size
-from fapr_fast.data.masks import COLOUR, MAX_LABEL, foreground, map_values
+from fapr_fast.data.case import Case, name_key
+from fapr_fast.data.folders import best_prediction, is_prediction, visible_files, without_channel
+from fapr_fast.data.frames import Size, require_same_aspect
+from fapr_fast.data.images import read_header
+from fapr_fast.data.masks import upright
+from fapr_fast.data.probability import Hints, read_probability
 
 # Subfolders of `fapr predict`'s output that hold no masks.
 PROBABILITY_FOLDER, OVERLAY_FOLDER = "probabilities", "overlays"
 
-_MAX_CLASSES = 32
-_NEIGHBOURS_ASKED = 16
 _DECORATION = re.compile(r"[ _.-](pred|prediction|prob|probability|mask|seg|segmentation)$")
 
 
 def load_prediction(source: Case | str | Path, size: Size | None = None) -> torch.Tensor:
     """The lesion's probability as float32 (1, H, W), resized to `size`.
 
-    Given a case, reads its prediction, with its labels, at its image's size.
+    Given a case, reads its prediction, with its labels, upright and at its image's size.
     """
     if isinstance(source, Case):
         if source.prediction is None:
             raise ValueError(f"{source.name} has no prediction: add a `prediction` column, or pass --predictions")
-        path, labels, frame, size = source.prediction, source.labels, source.frame, size or image_size(source)
+        path, image, own = source.prediction, read_header(source.image), source.prediction_labels
+        hints = Hints(lambda: _peers(path, source), own or source.labels, declared=bool(own))
+        values, size = upright(source, path, read_probability(path, source.frame, hints), image), size or image.size
     else:
-        path, labels, frame = Path(source), (), None
-    if path.suffix.lower() in ARRAY_SUFFIXES:
-        values = _lesion_plane(path, _read_array(path), labels)
-    else:
-        frames = frame_count(path)
-        if frames > 1 and frame is None:
-            raise ValueError(f"{path} has {frames} frames, and its image one")
-        values = map_values(path, frame if frames > 1 else None)
-    probability = torch.from_numpy(_probability(path, values, labels))[None]
+        path = Path(source)
+        values = read_probability(path, None, Hints(lambda: _named_alike(path)))
+    probability = torch.from_numpy(values)[None]
     if size is not None and probability.shape[1:] != tuple(size):
         require_same_aspect(path, values.shape, size)
         probability = F.interpolate(probability[None], tuple(size), mode="bilinear", antialias=True)[0].clamp_(0, 1)
     return probability
 
 
-def _read_array(path: Path) -> np.ndarray:
-    with decoding(path):
-        if path.suffix.lower() == ".npy":
-            with path.open("rb") as file:
-                return _read_npy(file)
-        with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-            known = [name for name in ("probabilities.npy", "softmax.npy") if name in names]
-            if not known and len(names) != 1:
-                raise ValueError(f"it holds {listing(names)}: name the prediction `probabilities`")
-            with archive.open((known or names)[0]) as member:
-                return _read_npy(member)
+def _peers(path: Path, case: Case) -> frozenset[Path]:
+    """The other cases' predictions. A lone case has only file names to go by, if they set scans and masks apart."""
+    if len(case.peers) > 1 and path in case.peers:
+        return case.peers
+    alike = _named_alike(path)
+    return alike if alike.isdisjoint((case.image, *case.masks)) else frozenset([path])
 
 
-def _read_npy(file: IO[bytes]) -> np.ndarray:
-    npy = np.lib.format
-    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read_header(file)
-    sides = sorted(side for side in shape if side != 1)
-    if dtype.kind not in "biuf" or len(sides) not in (2, 3) or sides[0] == 0 or max(sides[:-2] or [0]) > _MAX_CLASSES:
-        raise ValueError(f"it is {dtype} {shape}, not numbers shaped (H, W) or (class, H, W)")
-    require_within_limit(*sides[-2:])
-    file.seek(0)
-    return npy.read_array(file, allow_pickle=False).squeeze()
+def _named_alike(path: Path) -> frozenset[Path]:
+    return _files_ending(path.parent, _ending(path), path.parent.stat().st_mtime_ns)
 
 
-def _lesion_plane(path: Path, values: np.ndarray, labels: tuple[int, ...]) -> np.ndarray:
-    if values.ndim == 2:
-        return values
-    classes = np.moveaxis(values, int(np.argmin(values.shape)), 0)
-    if not labels and len(classes) == 2:
-        return classes[1]
-    if not labels or not all(0 <= label < len(classes) for label in labels):
-        raise ValueError(
-            f"{path} holds the classes 0 to {len(classes) - 1}: pick the lesion's with --label (label= in read_cases)"
-        )
-    return classes[list(labels)].sum(0, dtype=classes.dtype)
-
-
-def _probability(path: Path, values: np.ndarray, labels: tuple[int, ...]) -> np.ndarray:
-    low, high = values.min(), values.max()
-    if values.dtype.kind == "f":
-        if low >= -1e-3 and high <= 1 + 1e-3:  # half-precision softmax overshoots
-            return values.astype(np.float32).clip(0, 1)
-        if not (low >= 0 and np.array_equal(values, values.round()) and high <= 255):
-            raise ValueError(
-                f"{path} holds values from {low:.4g} to {high:.4g}, not probabilities: apply a sigmoid or softmax first"
-            )
-        values = values.astype(np.uint8)
-    if low < 0:
-        raise ValueError(f"{path} holds negative whole numbers, which are neither labels nor probabilities")
-    if high >= COLOUR or (high <= MAX_LABEL and not (high and _among_probabilities(path))):
-        return foreground(path, values, labels).astype(np.float32)
-    eight_bit = values.itemsize == 1 or (high == 255 and np.isin(values, (0, 255)).all())
-    eight_bit |= values.itemsize > 2 and high <= 255
-    if high > 65535:
-        raise ValueError(f"{path} holds values up to {high}, more than 16 bits")
-    return np.divide(values, 255 if eight_bit else 65535, dtype=np.float32)
-
-
-def _among_probabilities(path: Path) -> bool:
-    """A picture of zeros and ones is a mask, or a probability map that found nothing. Its neighbours tell which."""
-    return path.suffix.lower() in pictures.SUFFIXES and _mostly_graded(path.parent, path.parent.stat().st_mtime_ns)
+def _ending(path: Path) -> str:
+    decoration = _DECORATION.search(name_key(path.stem))
+    return (decoration[0] if decoration else "") + path.suffix.lower()
 
 
 @functools.lru_cache(maxsize=64)
-def _mostly_graded(folder: Path, _changed: int) -> bool:
-    files = sorted(path for path in folder.iterdir() if path.suffix.lower() in pictures.SUFFIXES)
-    votes = []
-    for path in files[:: max(1, len(files) // _NEIGHBOURS_ASKED)]:
-        with suppress(*FILE_FAULTS):
-            levels = np.unique(map_values(path))
-            if levels[-1] > MAX_LABEL:
-                votes.append(len(levels) > MAX_LABEL + 1)
-    return 2 * sum(votes) > len(votes)
+def _files_ending(folder: Path, ending: str, _version: int) -> frozenset[Path]:
+    return frozenset(path for path in folder.iterdir() if _ending(path) == ending)
+
+
+def with_peers(cases: list[Case]) -> list[Case]:
+    """Tell each case the other cases' predictions in its prediction's folder."""
+    in_folder = defaultdict(list)
+    for case in cases:
+        if case.prediction:
+            in_folder[case.prediction.parent].append(case.prediction)
+    peers = {folder: frozenset(paths) for folder, paths in in_folder.items()}
+    return [replace(case, peers=peers[case.prediction.parent]) if case.prediction else case for case in cases]
 
 
 def with_predictions(cases: Iterable[Case], folder: str | Path) -> list[Case]:
-    """Pair each case with the file in `folder` that bears its name, or with None."""
+    """Pair each case with the file in `folder` that bears its name, or with None.
+
+    Scans bear their cases' names too, and so do reference masks. Those are paired only from a folder of their own.
+    """
     folder = Path(folder).absolute()
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder of predictions at {folder}")
+    real_folder = functools.cache(Path.resolve)
+
+    def real(path: Path) -> Path:
+        return real_folder(path.parent) / path.name
+
+    cases = list(cases)
+    scans, references = {real(case.image) for case in cases}, {real(mask) for case in cases for mask in case.masks}
+    files = {path: real(path) for path in visible_files(folder) if is_prediction(path)}
+    inside = set(files.values())
+    others = [path for path, location in files.items() if location not in scans and location not in references]
+    found = _pair(cases, folder, others)
+    only_masks = inside.isdisjoint(scans) and set(map(_ending, others)) <= set(map(_ending, references))
+    if only_masks and not any(found):
+        for case in cases:
+            if len({real(mask) in inside for mask in case.masks}) > 1:
+                raise ValueError(
+                    f"{folder} was read as part of the reference masks of {case.name}: "
+                    "name it as predictions= or skip= in read_cases"
+                )
+        found = _pair(cases, folder, files)
+    return with_peers([replace(case, prediction=path) for case, path in zip(cases, found, strict=True)])
+
+
+def _pair(cases: list[Case], folder: Path, files: Iterable[Path]) -> list[Path | None]:
     exact: dict[str, list[Path]] = defaultdict(list)
     decorated: dict[str, list[Path]] = defaultdict(list)
-    cases = list(cases)
-    scans = {os.path.normpath(case.image.absolute()) for case in cases}  # a scan bears its case's name too
-    for path in visible_files(folder):
+    for path in files:
         *subfolders, _ = path.relative_to(folder).parts
-        is_extra = subfolders[:1] in ([PROBABILITY_FOLDER], [OVERLAY_FOLDER])
-        if not is_extra and is_prediction(path) and os.path.normpath(path) not in scans:
+        if subfolders[:1] not in ([PROBABILITY_FOLDER], [OVERLAY_FOLDER]):
             key = name_key(path.stem)
             exact[key].append(path)
             exact[name_key("_".join((*subfolders, path.stem)))].append(path)
@@ -162,4 +130,4 @@ def with_predictions(cases: Iterable[Case], folder: str | Path) -> list[Case]:
                 return best_prediction(found)
         return None
 
-    return [replace(case, prediction=find(*keys)) for case, keys in zip(cases, names, strict=True)]
+    return [find(*keys) for keys in names]

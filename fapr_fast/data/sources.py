@@ -14,7 +14,7 @@ from fapr_fast.data.folders import read_folder
 from fapr_fast.data.frames import FILE_FAULTS
 from fapr_fast.data.images import frame_count, is_image
 from fapr_fast.data.masks import parse_label
-from fapr_fast.data.predictions import with_predictions
+from fapr_fast.data.predictions import with_peers, with_predictions
 from fapr_fast.data.table import read_table
 
 log = logging.getLogger(__name__)
@@ -25,6 +25,8 @@ def read_cases(
     *,
     label: int | str | Iterable[int | str] = (),
     predictions: str | Path | None = None,
+    prediction_label: int | str | Iterable[int | str] = (),
+    skip: str | Path | Iterable[str | Path | None] = (),
     mask_orientation: MaskOrientation | None = None,
     encoding: str = "utf-8",
 ) -> list[Case]:
@@ -32,17 +34,19 @@ def read_cases(
 
     label: the lesion's value or values, in masks that hold several.
     predictions: a folder of another tool's masks or probabilities, paired by name.
-    mask_orientation: whether masks were drawn on EXIF-rotated images as "displayed" or as "stored".
+    prediction_label: the lesion's value or values in predictions, where they are not `label`.
+    skip: further folders of predictions inside a data set's folder, which hold no scans or reference masks.
+    mask_orientation: whether masks and predictions lie on EXIF-rotated images as "displayed" or as "stored".
     encoding: the CSV's.
     """
     if mask_orientation not in (None, *get_args(MaskOrientation)):
         raise ValueError(f"mask_orientation is 'displayed' or 'stored', not {mask_orientation!r}")
-    labels = tuple(map(parse_label, label if isinstance(label, Iterable) and not isinstance(label, str) else [label]))
+    labels, own_labels = _labels(label), _labels(prediction_label)
     source = Path(source).absolute()
     if not source.exists():
         raise FileNotFoundError(f"{source} does not exist")
     if source.is_dir():
-        found, unpaired = read_folder(source, skip=Path(predictions) if predictions else None)
+        found, unpaired = read_folder(source, [predictions, *([skip] if isinstance(skip, str | Path) else skip)])
         if unpaired:
             log.warning("Left out, as masks that match no image: %s", listing(unpaired, limit=3))
     elif is_image(source):
@@ -56,10 +60,16 @@ def read_cases(
     cases = [
         frame
         for case, name in zip(found, _names(found), strict=True)
-        for frame in _frames(replace(case, name=name, labels=labels, mask_orientation=mask_orientation))
+        for frame in _frames(
+            replace(case, name=name, labels=labels, prediction_labels=own_labels, mask_orientation=mask_orientation)
+        )
     ]
     require_distinct_names(cases)
-    return cases if predictions is None else with_predictions(cases, predictions)
+    return with_peers(cases) if predictions is None else with_predictions(cases, predictions)
+
+
+def _labels(given: int | str | Iterable[int | str]) -> tuple[int, ...]:
+    return tuple(map(parse_label, given if isinstance(given, Iterable) and not isinstance(given, str) else [given]))
 
 
 def _stem(path: Path) -> str:

@@ -52,21 +52,6 @@ class Session:
         self.averaged(torch.zeros(1))
 
 
-def choose_device(name: str | torch.device, current: torch.device) -> torch.device:
-    if name == "auto":
-        name = "cuda" if current.type == "cpu" and torch.cuda.is_available() else current
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        raise ValueError(f"unknown device {name!r}: use auto, cpu, cuda or cuda:N") from None
-    if device.type != "cuda":
-        return device
-    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
-    if index >= torch.cuda.device_count():
-        raise ValueError(f"there is no device cuda:{index}: PyTorch sees {torch.cuda.device_count()} GPUs")
-    return torch.device("cuda", index)
-
-
 @contextmanager
 def open_session(recipe: Recipe, device: torch.device, progress: bool) -> Iterator[Session]:
     """Join torchrun's other processes, if there are any. The caller's random state is put back at the end."""

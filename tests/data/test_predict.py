@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -128,7 +130,8 @@ def test_a_split_is_given_or_remembered_from_the_run(masks_only_run, tmp_path, c
     table = write_phantoms(tmp_path / "set", 10, 32)
     drawn = assign_splits(read_cases(table.parent), seed=5)
     runs.save(fapr.load(masks_only_run), tmp_path / "run", drawn)
-    options = ["--predictions", table.parent / "masks", "--split", "test", "--stage", "base"]
+    theirs = shutil.copytree(table.parent / "masks", tmp_path / "theirs")
+    options = ["--predictions", theirs, "--split", "test", "--stage", "base"]
     for out, source, cases in (("a", table, read_cases(table)), ("b", table.parent, drawn)):
         status, said = cli("predict", tmp_path / "run", source, "--out", tmp_path / out, *options)
         assert status == 0 and "Dice 100.0 on 2 scans" in said
@@ -150,3 +153,8 @@ def test_busi_as_it_ships(run, real_data, tmp_path, cli):
     status, said = cli("predict", run[0], real_data / "busi_original", *run[1:], "--out", tmp_path / "out")
     assert status == 0 and "on 14 scans" in said and len(list((tmp_path / "out").iterdir())) == 16
     assert Image.open(tmp_path / "out/benign (1).png").size == (562, 471)
+
+
+def test_prediction_and_audit_load_no_training_code():
+    code = "import sys, fapr_fast.predict, fapr_fast.audit.job; assert 'fapr_fast.training' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

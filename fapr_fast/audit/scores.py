@@ -57,8 +57,8 @@ def score_cases(
 ) -> Scores:
     """Score the same cases under each system's predictions.
 
-    A case is development data if it is in the train or val split, is named in `development`, or shares a group
-    with such a case.
+    A case is development data if it is in the train or val split or a training folder, has no split beside a
+    test set, is named in `development`, or shares a group with such a case.
     """
     cases = next(iter(systems.values()))
     if not cases:
@@ -76,7 +76,10 @@ def score_cases(
     tables = {name: pd.DataFrame([row[index] for row in rows]) for index, name in enumerate(systems)}
     used = development_groups(cases, development)
     table = pd.DataFrame(
-        [(case.name, case.group, case.split or "", case.group in used) for case in cases],
+        [
+            (case.name, case.group, case.split or ("train" if case.development else ""), case.group in used)
+            for case in cases
+        ],
         columns=["case", "group", "split", "development"],
     ).assign(normal=next(iter(tables.values())).true_area == 0)
     metadata = pd.DataFrame([dict(case.metadata) for case in cases], index=table.index).fillna("").astype(str)
@@ -84,7 +87,11 @@ def score_cases(
 
 
 def development_groups(cases: Sequence[Case], development: Collection[str]) -> set[str]:
-    return {case.group for case in cases if case.split in ("train", "val") or case.name in development}
+    used = {case.group for case in cases if case.development or case.split in ("train", "val")}
+    # Beside a given test set, the cases without a split are the ones that a model is trained on.
+    if tested := {case.group for case in cases if case.split == "test"}:
+        used |= {case.group for case in cases} - tested
+    return used | {case.group for case in cases if case.name in development}
 
 
 def predicted_mask(case: Case, truth: torch.Tensor) -> torch.Tensor | None:

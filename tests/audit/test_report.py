@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+import shutil
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -13,7 +14,7 @@ from fapr_fast.audit.steps import FAPR_STAGES
 from fapr_fast.audit.summary import Questions, summarise
 from fapr_fast.cli import main
 from fapr_fast.data import with_predictions
-from fapr_fast.predict import predict
+from fapr_fast.predict import in_split, predict
 
 EMPTY, HALF = (0, 0), (4, 9)  # Dice 0 and 2/3
 SCRIPT, FORMULA = "<script>alert(1)</script>{{ 7*7 }} $\\x$", '=HYPERLINK("x")'
@@ -205,3 +206,24 @@ def test_a_run_on_own_code_marks_its_cases_without_that_code_and_shows_steps_wit
     whole = audit.audit(cases, out=tmp_path / "whole", run=tmp_path / "run", base=base)
     assert [step["step"] for step in whole["lesions"]["steps"]["all"]] == ["step 1", "rollback"]
     assert whole["run"]["differs"] == {"before": 2}
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("train/{}", "test/{}"), ("trainval-{}", "test-{}"), ("train_val/{}", "test/{}"), ("{}Tr", "{}Ts")],
+)
+def test_a_training_folder_is_development_data(write_study, tmp_path, train, test):
+    _, before, _ = write_study(tmp_path, [{}, {}, {"before": EMPTY}])
+    for mask, place in zip(sorted((tmp_path / "truth").iterdir()), (train, train, test), strict=True):
+        for kind in ("images", "labels"):
+            (folder := tmp_path / "set" / place.format(kind)).mkdir(parents=True, exist_ok=True)
+            shutil.copy(mask, folder)
+    cases = fapr.read_cases(tmp_path / "set", predictions=before)
+    summary = summarise(audit.score_cases({"before": cases}), Questions())
+    assert re.search(r"Dice is 0\.0 .* on 1 held-out lesion scan", summary["verdict"]["sentence"])
+    assert summary["counts"]["development_images"] == 2
+    assert [case.name for case in in_split(cases, "train", None)] == ["c000", "c001"]
+
+
+def test_scans_without_a_split_beside_a_test_set_are_not_held_out(summary_of):
+    assert "on 1 held-out lesion scan" in summary_of([{}, {}, {"split": "test"}])["verdict"]["sentence"]

@@ -6,8 +6,8 @@ import timeit
 import torch
 
 
-def fastest(function):
-    return min(timeit.repeat(function, number=1, repeat=30))
+def fastest(function, repeat=30):
+    return min(timeit.repeat(function, number=1, repeat=repeat))
 
 
 def memory_floor(*tensors):
@@ -21,7 +21,7 @@ def memory_floor(*tensors):
 def peak_macs():
     """FP32 multiply-adds a second, in a large direct convolution by oneDNN on its own layout."""
     x, weight = torch.randn(1, 256, 64, 64).to_mkldnn(), torch.randn(256, 256, 3, 3).to_mkldnn()
-    return weight.numel() * 64 * 64 / fastest(lambda: torch.conv2d(x, weight, padding=1))
+    return weight.numel() * 64 * 64 / fastest(lambda: torch.conv2d(x, weight, padding=1), repeat=150)
 
 
 def arithmetic_floor(direct_macs):

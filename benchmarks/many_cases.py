@@ -40,5 +40,6 @@ if __name__ == "__main__":
     for count in COUNTS:
         cases = scratch / str(count)
         with tempfile.TemporaryDirectory() as out:
-            predict = measured("predict", scratch / "run", cases, "--predictions", cases / "masks", "--out", out)
+            table = cases / "cases.csv"
+            predict = measured("predict", scratch / "run", table, "--predictions", cases / "masks", "--out", out)
         print(f"| {count:,} | {measured('check', cases)} | {predict} |", flush=True)

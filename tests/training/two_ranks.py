@@ -12,7 +12,7 @@ import fapr_fast as fapr
 from fapr_fast.training import tasks
 
 rank, table, folder = int(os.environ["RANK"]), sys.argv[1], Path(sys.argv[2])
-tasks.gross_miss = lambda prior, truth: torch.full((len(prior),), rank == 0)
+tasks.gross_miss = lambda prior, truth, recipe: torch.full((len(prior),), rank == 0)
 model = toy.model()
 # Twelve training cases make a last batch with fewer scans than processes.
 settings = {"epochs": 2, "router_epochs": 1, "batch_size": 11, "replay_below": 0}

@@ -78,6 +78,10 @@ def runs_definition(tensor: Tensor) -> bool:
     return backend == "definition"
 
 
+def runs_triton(tensor: Tensor) -> bool:
+    return not runs_definition(tensor) and choose(tensor.device.type).backend == "triton"
+
+
 @functools.cache
 def launcher(op: str, device_type: str) -> ModuleType:
     """The module that holds an op's `forward` and `backward` for a kind of device."""

@@ -1,11 +1,10 @@
 """Conv3x3-BatchNorm-ReLU in inference, which is most of the time that a frozen base takes on a CPU."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fapr_fast.ops.backends import KERNEL_DTYPES, choose, in_reference_mode
-from fapr_fast.ops.checks import check_companion, check_maps
+from fapr_fast.ops.checks import check_companion, check_maps, needs_gradient
 from fapr_fast.ops.registry import Kernel
 from fapr_kernels.layout import empty_as
 
@@ -31,8 +30,7 @@ def conv_relu(x: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, residual:
     if residual is not None:
         check_companion("residual", residual, (x.shape[0], outputs, *x.shape[2:]), x)
     inputs = x, weight, scale, shift, residual
-    trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
-    return _forward(*inputs) if has_kernel(x) and not trains else definition(*inputs)
+    return _forward(*inputs) if has_kernel(x) and not needs_gradient(*inputs) else definition(*inputs)
 
 
 _forward = Kernel(

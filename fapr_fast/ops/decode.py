@@ -7,12 +7,11 @@ weight and a norm bias; the 1x1 weight and bias come last.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fapr_fast.ops.backends import launcher, runs_definition
-from fapr_fast.ops.checks import autocast_dtype, check_parameters
+from fapr_fast.ops.checks import autocast_dtype, check_parameters, needs_gradient
 from fapr_fast.ops.group_norm_gelu import definition as group_norm_gelu
 from fapr_fast.ops.registry import Kernel, differentiate
 from fapr_fast.ops.upsample_conv import definition as upsample_conv
@@ -38,7 +37,7 @@ def decode(
     for decoder in decoders:
         check_parameters("a decoder", decoder, shapes, features[0])
     parameters = [parameter for decoder in decoders for parameter in decoder]
-    keep = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*parameters, *features))
+    keep = needs_gradient(*parameters, *features)
     precision = autocast_dtype(features[0]) or features[0].dtype
     return _forward(list(features), parameters, *size, groups, precision, keep)[0].unbind()
 

@@ -85,5 +85,23 @@ def differentiate(op: Any, save: Callable[..., None], backward: Callable[..., An
     torch.library.register_autograd(overload, backward, setup_context=save, lib=library)
 
 
+def define_check(schema: str, check: Callable[..., None]) -> Any:
+    """Register an op that runs `check` on its arguments and returns a copy of the first.
+
+    As an op whose result is used, the check stays in a compiled graph without breaking it.
+    """
+
+    def check_and_copy(first: Tensor, *rest: Any) -> Tensor:
+        check(first, *rest)
+        return first.clone()
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.no_grads = [[None] * len(argument) if isinstance(argument, list) else None for argument in inputs[1:]]
+
+    op = define(schema, check_and_copy, lambda first, *rest: torch.empty_like(first), (torch.Tag.cudagraph_unsafe,))
+    differentiate(op, save, lambda ctx, grad: (grad, *ctx.no_grads))
+    return op
+
+
 def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:
     raise NotImplementedError("the fused kernels have no second derivative: run under fapr_fast.reference()")

@@ -1,15 +1,8 @@
 """The tail router as one op without a gradient. Only Triton has it: on a GPU, its dozen small launches add up."""
 
 import torch
-from torch import Tensor
 
-from fapr_fast.ops.backends import choose, runs_definition
 from fapr_fast.ops.registry import Kernel
-
-
-def runs_triton(tensor: Tensor) -> bool:
-    return not runs_definition(tensor) and choose(tensor.device.type).backend == "triton"
-
 
 # Returns the mask's area, and the stage's logit, in `dtype`, and sample gate.
 route = Kernel(

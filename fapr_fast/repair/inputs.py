@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fapr_fast.ops.backends import launcher
+from fapr_fast.ops.backends import launcher, runs_triton
 from fapr_fast.ops.checks import check_companion, check_maps, half_size
-from fapr_fast.ops.registry import define, differentiate
-from fapr_fast.ops.route import runs_triton
+from fapr_fast.ops.registry import define_check
 
 Result = TypeVar("Result")
 
@@ -84,20 +83,4 @@ def _check_values(probability: Tensor, features: Sequence[Tensor]) -> None:
             raise ValueError(f"features[{index}] contains NaN or infinity")
 
 
-def _check_and_copy(probability: Tensor, features: list[Tensor]) -> Tensor:
-    _check_values(probability, features)
-    return probability.clone()
-
-
-# As an op whose result is used, the check stays in a compiled graph without breaking it.
-_checked = define(
-    "checked(Tensor probability, Tensor[] features) -> Tensor",
-    _check_and_copy,
-    lambda probability, features: torch.empty_like(probability),
-    tags=(torch.Tag.cudagraph_unsafe,),
-)
-differentiate(
-    _checked,
-    lambda ctx, inputs, output: setattr(ctx, "levels", len(inputs[1])),
-    lambda ctx, grad: (grad, [None] * ctx.levels),
-)
+_checked = define_check("checked(Tensor probability, Tensor[] features) -> Tensor", _check_values)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fapr_fast.ops.checks import check_companion, check_maps
-from fapr_fast.ops.registry import define, differentiate
+from fapr_fast.ops.registry import define_check
 
 # Resampling may overshoot [0, 1] by a rounding error.
 ROUNDING = 1e-4
@@ -46,19 +46,7 @@ def _check_range(maps: Tensor, name: str) -> None:
         raise ValueError(f"{name} must lie in [0, 1], got {low:.4g} to {high:.4g}: {advice}")
 
 
-def _check_and_copy(maps: Tensor, name: str) -> Tensor:
-    _check_range(maps, name)
-    return maps.clone()
-
-
-# As an op whose result is used, the check stays in a compiled graph without breaking it.
-_in_unit_range = define(
-    "in_unit_range(Tensor maps, str name) -> Tensor",
-    _check_and_copy,
-    lambda maps, name: torch.empty_like(maps),
-    tags=(torch.Tag.cudagraph_unsafe,),
-)
-differentiate(_in_unit_range, lambda ctx, inputs, output: None, lambda ctx, grad: (grad, None))
+_in_unit_range = define_check("in_unit_range(Tensor maps, str name) -> Tensor", _check_range)
 
 
 def resize(maps: Tensor, size: tuple[int, ...] | None) -> Tensor:

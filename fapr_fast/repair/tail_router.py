@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fapr_fast.ops.backends import runs_triton
 from fapr_fast.ops.checks import autocast_dtype
 from fapr_fast.ops.moments import moments
-from fapr_fast.ops.route import route, runs_triton
+from fapr_fast.ops.route import route
 
 
 class TailRouter(nn.Module):

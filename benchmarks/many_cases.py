@@ -19,7 +19,7 @@ COUNTS, SIZE = (100, 1_000, 10_000), 64
 def prepare(scratch: Path) -> None:
     """What an earlier call wrote is used again."""
     if not (scratch / "run").exists():
-        runs.save(fapr.FAPR(fapr.bases.PredictionsBase(SIZE, widths=(8, 8, 8))), scratch / "run")
+        runs.save(fapr.FAPR(fapr.bases.PredictionsBase(SIZE, widths=(8, 8, 8)), "compact"), scratch / "run")
     for count in COUNTS:
         if not (scratch / str(count)).exists():
             write_phantoms(scratch / str(count), count, SIZE)

@@ -18,3 +18,10 @@ def choose_device(name: str | torch.device, current: torch.device) -> torch.devi
     if index >= torch.cuda.device_count():
         raise ValueError(f"there is no device cuda:{index}: PyTorch sees {torch.cuda.device_count()} GPUs")
     return torch.device("cuda", index)
+
+
+def computes_bf16(device: torch.device) -> bool:
+    """Whether the hardware has BF16 arithmetic. Emulated, it is slower than FP32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

@@ -98,10 +98,10 @@ class _BranchingRepair(Repair):
 
 
 def _convert(model: Method, working: Size) -> Any:
-    if isinstance(model, FAPR):
+    if isinstance(model, FAPR) and model.has_specialists:
         model = copy.copy(model)
         model._modules = model._modules | {"repair": copy.copy(model.repair)}
-        model.repair.__class__ = _BranchingRepair
+        model.repair.__class__ = type("Branching", (_BranchingRepair, type(model.repair)), {})
     inputs = _scans(model, 2, 3, _other_size(model, working, (1.5, 2)))
     sides = {} if model.base.size is None else {2: "height", 3: "width"}
     shapes = {"images": {0: "batch", 1: "channels"} | sides, "prediction": {0: "batch"} | sides}

@@ -12,10 +12,16 @@ from tqdm import tqdm
 from fapr_fast.audit.scores import Scores, score_row
 from fapr_fast.data import Case, load_image, load_prediction, load_truth
 from fapr_fast.metrics import MASK_THRESHOLD
+from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.method import Method
+from fapr_fast.repair.repair import COMPLETE, RECOVER, SUPPRESS
 from fapr_fast.repair.scans import carry_over, resize
 
-FAPR_STAGES = ("gross-miss recovery", "false-negative completion", "false-positive suppression")
+FAPR_STAGES = {
+    RECOVER: "gross-miss recovery",
+    COMPLETE: "false-negative completion",
+    SUPPRESS: "false-positive suppression",
+}
 BASE, ROLLBACK, REJECTED = "base", "rollback", "verdict of fit"
 # Another device or batch size may flip a few pixels.
 SAME_DICE = 0.01
@@ -58,6 +64,9 @@ def _masks(model: Method, image: torch.Tensor, prediction: torch.Tensor | None) 
     states = [resize(state, image.shape[2:]).cpu() for state in result.states]
     if prediction is not None:
         states = [carry_over(prediction, states[0], state) for state in states]
-    stages = FAPR_STAGES if model.name == "fapr" else [f"step {number}" for number in range(1, len(states))]
+    if isinstance(model, FAPR):
+        stages = [FAPR_STAGES[name] for name in model.stage_order()]
+    else:
+        stages = [f"step {number}" for number in range(1, len(states))]
     masks = {name: state[0] >= MASK_THRESHOLD for name, state in zip((BASE, *stages), states, strict=True)}
     return masks | {ROLLBACK: result.mask[0].cpu()}

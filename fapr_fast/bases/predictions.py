@@ -16,11 +16,11 @@ GROUPS = 8
 
 
 class ConvUnit(nn.Module):
-    """Conv3x3, GroupNorm, GELU."""
+    """Convolution, GroupNorm, GELU."""
 
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
+    def __init__(self, inputs: int, width: int, stride: int = 1, kernel: int = 3) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(inputs, width, 3, stride, padding=1, bias=False)
+        self.conv = nn.Conv2d(inputs, width, kernel, stride, padding=kernel // 2, bias=False)
         self.norm = nn.GroupNorm(GROUPS, width)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -19,14 +19,14 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         default="fapr",
         help="fapr (default), causalbridgenet, segrefiner, threshold, largest-component or flip-average",
     )
-    parser.add_argument("--preset", help="widths and recipe: compact (FAPR's default) or paper")
+    parser.add_argument("--preset", help="networks and recipe: reader (FAPR's default), compact or paper")
     parser.add_argument(
         "--option",
         type=assignment,
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="an argument of the method's constructor, such as width=32",
+        help="an argument of the method's constructor, such as ablation=reversed",
     )
     add_base_options(parser)
     add_training_options(parser)

@@ -22,7 +22,7 @@ def assignment(text: str) -> tuple[str, Any]:
 def add_training_options(parser: argparse.ArgumentParser) -> None:
     options = parser.add_argument_group("training (flags override --settings, which overrides the defaults)")
     for name, kind in _FLAGS.items():
-        metavar = {int: "N", float: "RATE", str: "{fp32,bf16,fp16}"}[kind]
+        metavar = {int: "N", float: "RATE", str: "{auto,fp32,bf16,fp16}"}[kind]
         options.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar)
     options.add_argument("--settings", type=Path, metavar="FILE", help="a TOML or JSON file, or an earlier run.json")
     options.add_argument(

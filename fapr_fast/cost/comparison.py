@@ -21,7 +21,7 @@ from fapr_fast.cost.report import Report, Row
 from fapr_fast.data.phantoms import phantom
 from fapr_fast.ops.backends import reference
 from fapr_fast.ops.checks import check_count
-from fapr_fast.repair.fapr import FAPR
+from fapr_fast.repair.fapr import FAPR, READER
 from fapr_fast.repair.method import Method, Refined
 from fapr_fast.repair.miss_router import NEVER
 
@@ -96,6 +96,7 @@ def _models(
 ) -> Iterator[tuple[str, Method]]:
     if methods is None:
         methods = [name for name in METHODS if not (base.needs_prediction and name == baselines.FlipAverage.name)]
+    baseline_preset = "compact" if preset == READER else preset
     fitted = subject.name if isinstance(subject, Method) else None
     if fitted:
         yield f"{fitted} (fitted)", subject
@@ -105,22 +106,23 @@ def _models(
         if name == baselines.CausalBridgeNet.name:
             for stride in STRIDES:
                 resolution = "x".join(str(math.ceil(side / stride)) for side in working)
-                yield f"{name} {resolution}", baselines.CausalBridgeNet(base, preset, stride=stride)
+                yield f"{name} {resolution}", baselines.CausalBridgeNet(base, baseline_preset, stride=stride)
         elif name == fitted:
             continue
         elif name == FAPR.name:
             model = FAPR(base, preset)
-            model.rollback.family = "logistic"  # untrained, it would skip the descriptors, which a fitted one pays for
+            if model.has_specialists:  # untrained, it would skip the descriptors, which a fitted one pays for
+                model.rollback.family = "logistic"
             yield f"{name} {preset}", model
         elif name == baselines.SegRefiner.name:
-            yield name, baselines.SegRefiner(base, preset)
+            yield name, baselines.SegRefiner(base, baseline_preset)
         else:
             yield name, baselines.METHODS[name](base)
 
 
 def _routes(model: Method) -> Iterator[str | None]:
     """Force each way that a scan can take through the model, and name it."""
-    if not isinstance(model, FAPR):
+    if not (isinstance(model, FAPR) and model.has_specialists):
         yield None
         return
     for route, threshold in (("skipped", NEVER), ("taken", 0.0)):

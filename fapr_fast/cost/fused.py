@@ -101,7 +101,10 @@ def flop_formulas() -> dict[Any, Callable[..., int]]:
     """Additions to `torch.utils.flop_counter`: our ops, and oneDNN's packed ones."""
     # An op is registered when its module is first imported.
     ours = {getattr(torch.ops.fapr, op): _as_flops(macs) for op, macs in MACS_OF.items() if hasattr(torch.ops.fapr, op)}
-    return ours | dict.fromkeys((torch.ops.aten.mkldnn_convolution, torch.ops.aten.mkldnn_linear), _packed)
+    packed = [torch.ops.aten.mkldnn_convolution, torch.ops.aten.mkldnn_linear]
+    if torch.backends.mkldnn.is_available():
+        packed.append(torch.ops.mkldnn._linear_pointwise)
+    return ours | dict.fromkeys(packed, _packed)
 
 
 def is_opaque(op: Any) -> bool:

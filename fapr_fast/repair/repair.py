@@ -19,6 +19,8 @@ from fapr_fast.repair.inputs import check_shapes, with_checked_values
 from fapr_fast.repair.specialist import Specialist
 from fapr_fast.repair.tail_router import TailRouter
 
+RECOVER, COMPLETE, SUPPRESS = "recover", "complete", "suppress"
+
 
 class Step(NamedTuple):
     """What the losses need from one stage."""
@@ -48,6 +50,9 @@ class Repair(nn.Module):
     `channels` counts the channels of 3 to 6 features, finest first. The first is half the size of the
     map, and each next one half again, rounded up.
     """
+
+    order: tuple[str, ...] = (RECOVER, COMPLETE, SUPPRESS)
+    reads = (0, 1, 2)  # the state that each stage is given
 
     def __init__(self, channels: Sequence[int] = (16, 32, 128, 160, 256), preset: str | Architecture = "paper") -> None:
         super().__init__()

@@ -17,8 +17,8 @@ from fapr_fast.devices import choose_device
 from fapr_fast.ops.checks import check_count
 from fapr_fast.repair.losses import bce_dice
 from fapr_fast.training.checkpoint import Checkpoint
-from fapr_fast.training.dataset import Batch, Dataset
-from fapr_fast.training.history import best_epoch, write_history
+from fapr_fast.training.dataset import Batch, Dataset, repeated
+from fapr_fast.training.history import kept_epoch, write_history
 from fapr_fast.training.loop import Loop, Task
 from fapr_fast.training.recipe import Recipe
 from fapr_fast.training.session import open_session
@@ -66,6 +66,7 @@ def train_base(
     checkpoint = None if out is None else Checkpoint(out, TRAINING_RECORD, resume)
     chosen = choose_device(device, torch.device("cpu"))
     with open_session(recipe, chosen, progress) as session, closing(Dataset(session)) as dataset:
+        recipe = session.recipe
         session.reseed()
         network = bases.build_network(arch, **(options or {}))
         _require_size_fits(network, size)
@@ -82,10 +83,12 @@ def train_base(
         session.say(
             f"Training {arch} on {len(dataset.train)} cases at {size}x{size}\nDevice: {chosen}, {recipe.precision}"
         )
+        examples = repeated(dataset.train, recipe.epoch_scans)
         # BatchNorm cannot learn from a last batch of one scan, so that scan gets company.
-        examples = dataset.train + dataset.train[: len(dataset.train) % recipe.batch_size == 1]
-        history = Loop(NetworkTask(network).to(chosen), dataset, examples, checkpoint).run()
-        network.cpu()
+        examples += examples[: len(examples) % recipe.batch_size == 1]
+        task = NetworkTask(network).to(chosen, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        history = Loop(task, dataset, examples, checkpoint).run()
+        network.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         if checkpoint and session.rank == 0:
             with checkpoint.publishing() as folder:
                 bases.save_network(network, folder, size=size)
@@ -93,7 +96,7 @@ def train_base(
                 (folder / TRAINING_RECORD).write_text(json.dumps(record, indent=2), encoding="utf-8")
                 write_history(history, folder)
         session.wait_for_all()
-        best = best_epoch(history)
+        best = kept_epoch(history, recipe.keep_best)
         session.say(f"Kept epoch {best['epoch']}, with validation Dice {100 * best['val_dice']:.1f}.")
         return network
 

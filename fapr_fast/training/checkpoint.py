@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from fapr_fast.files import require_new_folder, staged_file, staged_folder
 from fapr_fast.runs import write_tensors
 from fapr_fast.training.history import TABLE, History, write_table
+from fapr_fast.training.recipe import Recipe
 
 Tensors = Mapping[str, Tensor]
 
@@ -67,6 +69,8 @@ class Checkpoint:
             self.folder.rmdir()
 
     def _require_same(self, saved: Mapping[str, Any]) -> None:
+        # A setting that a run does not name is newer than the run, and its default is how the run behaved.
+        saved = {**asdict(Recipe()), **saved}
         for name, value in json.loads(json.dumps(self.identity)).items():
             if saved.get(name) != value:
                 hashed = name in ("cases", "base")

@@ -195,6 +195,11 @@ def shuffled(indices: Sequence[int]) -> list[int]:
     return [indices[position] for position in torch.randperm(len(indices)).tolist()]
 
 
+def repeated(indices: Sequence[int], scans: int) -> list[int]:
+    """Whole copies of `indices`, at least one, that come nearest to this many scans."""
+    return list(indices) * max(1, round(scans / len(indices)))
+
+
 def in_batches(indices: Sequence[int], size: int) -> list[Sequence[int]]:
     return [indices[start : start + size] for start in range(0, len(indices), size)]
 

@@ -9,8 +9,8 @@ History = list[dict[str, float]]
 TABLE = "history.csv"
 
 
-def best_epoch(history: History) -> dict[str, float]:
-    return max(history, key=lambda row: row["val_dice"])
+def kept_epoch(history: History, best: bool) -> dict[str, float]:
+    return max(history, key=lambda row: row["val_dice"]) if best else history[-1]
 
 
 def write_table(history: History, folder: Path) -> None:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fapr_fast.training.augment import augmented
 from fapr_fast.training.checkpoint import Checkpoint
 from fapr_fast.training.dataset import Batch, Dataset, dice_of, in_batches, shuffled
-from fapr_fast.training.history import History, best_epoch
+from fapr_fast.training.history import History, kept_epoch
 
 
 class Task(nn.Module):
@@ -58,13 +58,15 @@ class Loop:
         self.peaks = recipe.learning_rate, recipe.learning_rate * recipe.rate_factor
         is_fast = set(fast)
         groups = [{"params": [weight for weight in self.weights if weight not in is_fast]}, {"params": fast}]
-        self.optimiser = torch.optim.Adam(groups, weight_decay=recipe.weight_decay, fused=True)
+        self.optimiser = torch.optim.Adam(
+            groups, weight_decay=recipe.weight_decay, decoupled_weight_decay=recipe.decoupled_decay, fused=True
+        )
         self.scaler = torch.amp.GradScaler(self.session.device.type, enabled=recipe.precision == "fp16")
         self.history: History = []
         self.best: dict[str, Tensor] = {}
 
     def run(self) -> History:
-        """Leaves the task in eval mode, with the weights of the epoch whose validation Dice was best."""
+        """Leaves the task in eval mode, with the weights of the epoch that the recipe keeps."""
         if self.checkpoint and self.checkpoint.file.exists():
             self.restore(self.checkpoint)
             self.session.say(f"Resuming after epoch {len(self.history)}.")
@@ -79,7 +81,7 @@ class Loop:
             losses, dice = self.train_epoch(module, epoch), self.validate()
             row = {"epoch": epoch, "val_dice": dice, "seconds": round(time.perf_counter() - start, 2), **losses}
             self.history.append(row)
-            if best_epoch(self.history) is row:
+            if self.recipe.keep_best and kept_epoch(self.history, best=True) is row:
                 self.best = {name: value.to("cpu", copy=True) for name, value in self.task.changing_state().items()}
             if self.checkpoint and self.session.rank == 0:
                 self.save(self.checkpoint)
@@ -153,7 +155,7 @@ class Loop:
     def restore(self, checkpoint: Checkpoint) -> None:
         groups, self.history, scaler = checkpoint.load()
         self.task.load_state_dict(groups.pop("current"), strict=False)
-        self.best = groups.pop("best")
+        self.best = groups.pop("best", {})
         moments = {int(index): state for index, state in groups.items()}
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
         self.scaler.load_state_dict(scaler)

@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fapr_fast.repair import RepairResult
+from fapr_fast.repair import Repair, RepairResult
 from fapr_fast.repair.losses import balanced_bce, tversky
+from fapr_fast.repair.repair import SUPPRESS
 from fapr_fast.training.recipe import Recipe
 
 TERMS = ("candidate", "state", "final", "gate", "router", "preservation", "sparsity")
@@ -13,7 +14,9 @@ TERMS = ("candidate", "state", "final", "gate", "router", "preservation", "spars
 FLOOR = 1e-6
 
 
-def repair_losses(result: RepairResult, truth: Tensor, recipe: Recipe) -> dict[str, Tensor]:
+def repair_losses(
+    result: RepairResult, truth: Tensor, recipe: Recipe, repair: Repair | type[Repair] = Repair
+) -> dict[str, Tensor]:
     """Each weighted term, summed over the stages. The miss stage counts by the share of samples it ran on."""
     terms = dict.fromkeys(TERMS, truth.new_zeros(()))
     lesion = truth.bool()
@@ -22,8 +25,8 @@ def repair_losses(result: RepairResult, truth: Tensor, recipe: Recipe) -> dict[s
             continue
         rows = slice(None) if step.rows is None else step.rows
         target, inside = truth[rows], lesion[rows]
-        share, removes = len(target) / len(truth), stage == 2
-        drawn = result.states[stage].detach()[rows] >= 0.5
+        share, removes = len(target) / len(truth), repair.order[stage] == SUPPRESS
+        drawn = result.states[repair.reads[stage]].detach()[rows] >= 0.5
         region = (drawn > inside if removes else inside > drawn).float()
         emphasis = region.mul(recipe.region_emphasis).add_(1)
 
@@ -39,10 +42,10 @@ def repair_losses(result: RepairResult, truth: Tensor, recipe: Recipe) -> dict[s
         if step.route_logit is not None:
             needed = region.sum((1, 2, 3)) > recipe.needed_above * target.sum((1, 2, 3))
             parts["router"] = balanced_bce(step.route_logit, needed)
-        if removes:
-            parts["final"] = state
         terms |= {name: terms[name] + share * part for name, part in parts.items()}
 
+    last = result.steps[-1]
+    terms["final"] = state if last and last.rows is None else map_loss(result.probability.float(), truth)
     prior = result.states[0].detach()
     terms["preservation"] = torch.mean((result.probability - prior).abs() * ((prior >= 0.5) == lesion)).float()
     return {name: getattr(recipe, f"{name}_weight") * term for name, term in terms.items()}

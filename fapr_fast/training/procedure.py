@@ -15,7 +15,8 @@ from fapr_fast.devices import choose_device
 from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.method import Method
 from fapr_fast.training.checkpoint import Checkpoint
-from fapr_fast.training.dataset import Dataset
+from fapr_fast.training.consensus import ConsensusTask
+from fapr_fast.training.dataset import Dataset, repeated
 from fapr_fast.training.history import write_history
 from fapr_fast.training.loop import Loop
 from fapr_fast.training.recipe import Recipe
@@ -42,7 +43,7 @@ def fit(
     if not isinstance(model, Method):
         raise TypeError(f"fit takes FAPR(base) or a baseline, got {type(model).__name__}")
     recipe = Recipe.of({**model.recipe(), **settings})
-    task = FAPRTask(model, recipe) if isinstance(model, FAPR) else MethodTask(model, recipe)
+    task = _task_for(model)(model, recipe)
     if any(weight.dtype != torch.float32 for weight in task.weights()):
         raise TypeError('fit needs float32 weights: for mixed precision, pass precision="bf16" or "fp16"')
     if out is not None:
@@ -56,7 +57,7 @@ def fit(
         open_session(recipe, chosen, progress) as session,
         closing(Dataset(session)) as dataset,
     ):
-        base = model.base
+        base, recipe = model.base, session.recipe
         dataset.read(cases, base.size, base.needs_prediction, recorded_splits(base))
         identity = {
             "method": model.name,
@@ -77,9 +78,8 @@ def fit(
         frozen = not list(base.trainable_parameters())
         base_dice = session.averaged(dataset.survey(base, frozen and not recipe.augment and bool(task.weights())))
         session.say(describe_base(dataset, base_dice))
-        history = (
-            Loop(task, dataset, task.examples(dataset.train, base_dice), checkpoint).run() if task.weights() else []
-        )
+        examples = repeated(task.examples(dataset.train, base_dice), recipe.epoch_scans)
+        history = Loop(task, dataset, examples, checkpoint).run() if task.weights() else []
         session.reseed(recipe.epochs + 1)
         with torch.no_grad():
             task.calibrate(dataset)
@@ -96,6 +96,12 @@ def fit(
         session.wait_for_all()
         session.say(report.verdict)
         return report
+
+
+def _task_for(model: Method) -> type[MethodTask]:
+    if not isinstance(model, FAPR):
+        return MethodTask
+    return FAPRTask if model.has_specialists else ConsensusTask
 
 
 @contextmanager

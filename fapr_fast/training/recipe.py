@@ -13,6 +13,7 @@ import torch
 from fapr_fast.metrics import GROSS_MISS_DICE
 from fapr_fast.ops.corrupt import MAX_STRENGTH
 
+AUTO = "auto"
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _POSITIVE = (
     "epochs",
@@ -23,7 +24,16 @@ _POSITIVE = (
     "corruption_strength",
     "router_learning_rate",
 )
-_SHARES = ("replay_below", "corruption", "tversky", "gross_miss_dice", "needed_above", "miss_precision")
+_SHARES = (
+    "warmup",
+    "replay_below",
+    "corruption",
+    "tversky",
+    "gross_miss_dice",
+    "needed_above",
+    "miss_precision",
+    "least_presence",
+)
 
 
 @dataclass(frozen=True)
@@ -31,19 +41,29 @@ class Recipe:
     """The defaults are the paper's, where it gives them. docs/training.md explains each."""
 
     epochs: int = 80
+    epoch_scans: int = 0  # an epoch repeats the training cases until it has about this many
     batch_size: int = 16
     learning_rate: float = 8e-5
     final_learning_rate: float = 1e-6
-    rate_factor: float = 1.0  # for FAPR's heads and tail router, and U-KAN's KAN layers
+    warmup: float = 0.0  # the share of the steps over which the rate first rises
+    rate_factor: float = 1.0  # for a task's `fast_weights`
     weight_decay: float = 1e-4
+    decoupled_decay: bool = False  # AdamW's
     clip_norm: float = 5.0
     seed: int = 2981
     split_seed: int = 0  # apart from `seed`, so that runs with several seeds hold out the same cases
     precision: str = "fp32"
     augment: bool = False
     cache_gb: float = 8.0
+    keep_best: bool = True  # the epoch with the best validation Dice, rather than the last
+    confidence: float = 0.975  # one-sided, that a repair's gain must have to be accepted
 
-    # FAPR alone reads the rest.
+    # The preset `reader` alone reads these.
+    pretrained: str = "timm/vit_small_patch14_reg4_dinov2.lvd142m"
+    presence_weight: float = 0.5
+    least_presence: float = 0.7
+
+    # The specialists alone read the rest.
     replay_below: float = 0.7
     corruption: float = 0.55
     corruption_strength: float = 1.0
@@ -76,8 +96,10 @@ class Recipe:
                 raise ValueError(f"{name} must lie in [0, 1], got {value}")
         if self.corruption_strength > MAX_STRENGTH:
             raise ValueError(f"corruption_strength must be at most {MAX_STRENGTH}, got {self.corruption_strength}")
-        if self.precision not in PRECISIONS:
-            raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, got {self.precision!r}")
+        if not 0.5 < self.confidence < 1:
+            raise ValueError(f"confidence must lie between 0.5 and 1, got {self.confidence}")
+        if self.precision not in (AUTO, *PRECISIONS):
+            raise ValueError(f"precision must be one of {AUTO}, {', '.join(PRECISIONS)}, got {self.precision!r}")
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Recipe":
@@ -87,9 +109,11 @@ class Recipe:
         return cls(**settings)
 
     def rate_at(self, peak: float, progress: float) -> float:
-        """Cosine decay from `peak`, as `progress` goes from 0 to 1."""
+        """A linear rise to `peak` and a cosine decay from it, as `progress` goes from 0 to 1."""
         final = min(self.final_learning_rate, peak)
-        return final + (peak - final) * (1 + math.cos(math.pi * progress)) / 2
+        if progress < self.warmup:
+            return final + (peak - final) * progress / self.warmup
+        return final + (peak - final) * (1 + math.cos(math.pi * (progress - self.warmup) / (1 - self.warmup))) / 2
 
 
 def read_settings(path: str | Path) -> dict[str, Any]:

@@ -9,12 +9,15 @@ from torch import Tensor
 from fapr_fast import metrics
 from fapr_fast.repair.method import Method
 from fapr_fast.training.dataset import Dataset, dice_of
-from fapr_fast.training.history import History, best_epoch
+from fapr_fast.training.history import History, kept_epoch
+
+# The most Dice that lesions may lose, however many normal scans the repair clears.
+LESION_ALLOWANCE = 0.01
 
 
 @dataclass(frozen=True)
 class Report:
-    """Dice runs from 0 to 1. `accepted` says that the 95% interval of the gain lies above zero."""
+    """Dice runs from 0 to 1. `accepted` says that the gain is above zero with the recipe's `confidence`."""
 
     accepted: bool
     base_dice: float
@@ -24,8 +27,13 @@ class Report:
     cases: int
     miss_rate: float
     rollback_rate: float
-    best_epoch: int | None
+    best_epoch: int | None  # the one that was kept
     history: History
+    # Where validation has both lesions and normal scans:
+    lesion_gain: float | None = None
+    normal_scans: int = 0
+    normal_drawn_before: int = 0
+    normal_drawn_after: int = 0
 
     @property
     def verdict(self) -> str:
@@ -36,8 +44,18 @@ class Report:
             f"Dice {100 * self.base_dice:.2f} -> {100 * self.dice:.2f} on {self.cases} validation cases "
             f"({100 * (self.dice - self.base_dice):+.2f}, {interval})"
         )
-        if self.accepted:
+        if self.lesion_gain is not None:
+            figures += (
+                f"; lesions alone {100 * self.lesion_gain:+.2f}; drawn on {self.normal_drawn_before} -> "
+                f"{self.normal_drawn_after} of {self.normal_scans} normal scans"
+            )
+        if self.accepted and self.gain_low is not None and self.gain_low > 0:
             return f"Verdict: the repair beats the base. {figures}."
+        if self.accepted:
+            return (
+                f"Verdict: the repair probably beats the base, but these cases are too few to be sure. {figures}. "
+                "The run returns the repaired masks."
+            )
         return f"Verdict: the repair does not beat the base. {figures}. The run returns the base's masks."
 
 
@@ -46,14 +64,21 @@ def judge(model: Method, dataset: Dataset, base_dice: Tensor, history: History) 
     dice, missed, rolled_back = base_dice.clone(), 0, 0
     for batch in dataset.batches(dataset.val, "verdict"):
         refined = model.refine(batch.images, batch.through(model.base).output)
-        dice[batch.indices] = dice_of(refined.chosen(), batch.truth)
+        # Without the rollback, which was chosen to hide the worst of these very cases.
+        dice[batch.indices] = dice_of(refined.states[-1], batch.truth)
         missed += 0 if refined.missed is None else int(refined.missed.sum())
         rolled_back += 0 if refined.rolled_back is None else int(refined.rolled_back.sum())
     before, after, count = base_dice[dataset.val].double(), dice[dataset.val].double(), len(dataset.val)
     groups = [dataset.cases[index].group for index in dataset.val]
-    gain = metrics.paired_interval((after - before).numpy(), groups, dataset.session.recipe.seed)
+    recipe = dataset.session.recipe
+    gain, required = (
+        metrics.paired_interval((after - before).numpy(), groups, recipe.seed, level)
+        for level in (0.95, 2 * recipe.confidence - 1)
+    )
+    lesion = torch.tensor(dataset.has_lesion)[dataset.val]
+    lesion_gain = (after - before)[lesion].mean().item() if lesion.any() and not lesion.all() else None
     return Report(
-        accepted=gain.low > 0,
+        accepted=required.low > 0 and (lesion_gain or 0) >= -LESION_ALLOWANCE,
         base_dice=before.mean().item(),
         dice=after.mean().item(),
         gain_low=gain.low if math.isfinite(gain.low) else None,
@@ -61,8 +86,12 @@ def judge(model: Method, dataset: Dataset, base_dice: Tensor, history: History) 
         cases=count,
         miss_rate=missed / count,
         rollback_rate=rolled_back / count,
-        best_epoch=int(best_epoch(history)["epoch"]) if history else None,
+        best_epoch=int(kept_epoch(history, recipe.keep_best)["epoch"]) if history else None,
         history=history,
+        lesion_gain=lesion_gain,
+        normal_scans=int((~lesion).sum()),
+        normal_drawn_before=int((before[~lesion] < 1).sum()),
+        normal_drawn_after=int((after[~lesion] < 1).sum()),
     )
 
 

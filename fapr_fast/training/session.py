@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from fapr_fast.training.recipe import PRECISIONS, Recipe
+from fapr_fast.devices import computes_bf16
+from fapr_fast.training.recipe import AUTO, PRECISIONS, Recipe
 
 Item = TypeVar("Item")
 
@@ -55,6 +56,8 @@ class Session:
 @contextmanager
 def open_session(recipe: Recipe, device: torch.device, progress: bool) -> Iterator[Session]:
     """Join torchrun's other processes, if there are any. The caller's random state is put back at the end."""
+    if recipe.precision == AUTO:
+        recipe = replace(recipe, precision="bf16" if computes_bf16(device) else "fp32")
     on_gpu = device.type == "cuda"
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if on_gpu else []))

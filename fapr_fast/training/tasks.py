@@ -77,7 +77,7 @@ class FAPRTask(MethodTask):
         output = batch.through(self.model.base).output
         prior = corrupted(output.probability.float(), batch, self.recipe)
         result = self.model.repair.run(prior, output.features, gross_miss(prior, batch.truth, self.recipe))
-        return repair_losses(result, batch.truth, self.recipe)
+        return repair_losses(result, batch.truth, self.recipe, self.model.repair)
 
     def own_weights(self) -> list[nn.Parameter]:
         return [weight for weight in self.model.repair.parameters() if weight.requires_grad]

@@ -174,7 +174,7 @@ def test_bad_input_is_one_line_and_writes_nothing(write_study, tmp_path, monkeyp
 def test_a_run_adds_its_steps_and_marks_its_cases(write_study, tmp_path, accepted):
     source, before, _ = write_study(tmp_path, [{"before": HALF}, {"group": "c000"}, {}, {"truth": EMPTY}])
     cases = fapr.read_cases(source, predictions=before)
-    model = fapr.FAPR(fapr.bases.open_base("predictions", size=32))
+    model = fapr.FAPR(fapr.bases.open_base("predictions", size=32), "compact")
     with torch.no_grad():  # the last stage erases everything
         model.repair.suppress.gate_head.logit.bias.fill_(50)
         model.repair.suppress.context_head.logit.bias.fill_(-50)
@@ -185,7 +185,10 @@ def test_a_run_adds_its_steps_and_marks_its_cases(write_study, tmp_path, accepte
     summary = audit.audit(cases, after=tmp_path / "repaired", out=tmp_path / "out", run=tmp_path / "run")
     steps = {step["step"]: (step["fixed"], step["broken"]) for step in summary["lesions"]["steps"]["all"]}
     returned = {} if accepted else {"verdict of fit": (2, 0)}
-    assert steps == dict(zip(FAPR_STAGES, [(0, 0), (0, 0), (0, 2)], strict=True)) | {"rollback": (0, 0)} | returned
+    assert (
+        steps
+        == dict(zip(FAPR_STAGES.values(), [(0, 0), (0, 0), (0, 2)], strict=True)) | {"rollback": (0, 0)} | returned
+    )
     assert summary["lesions"]["branches"]["repair"]["lost"] == {"found": 2, "localised": 0, "outlined": 0}
     assert summary["run"] == {"method": "fapr", "accepted": accepted, "differs": {"before": 0, "after": 0}}
     assert [row["development"] for row in sheet(tmp_path / "out")] == ["True", "True", "False", "False"]

@@ -99,7 +99,7 @@ def test_a_coarse_mask_is_enlarged_but_a_cropped_one_is_refused(tiny, images):
 def test_three_to_six_levels(tiny, levels):
     base = attach(tiny(levels), size=128)
     assert base.channels == (8,) * levels
-    assert FAPR(base).eval()(torch.rand(1, 1, 20, 30)).mask.shape == (1, 1, 20, 30)
+    assert FAPR(base, "compact").eval()(torch.rand(1, 1, 20, 30)).mask.shape == (1, 1, 20, 30)
 
 
 def test_a_tap_keeps_its_value_when_a_relu_later_works_in_place(tiny, images):
@@ -111,7 +111,7 @@ def test_a_tap_keeps_its_value_when_a_relu_later_works_in_place(tiny, images):
 
 def test_training_the_wrapper_leaves_the_base_bit_identical(tiny, images):
     user = tiny()
-    model = FAPR(attach(user, size=32)).requires_grad_(True).train()
+    model = FAPR(attach(user, size=32), "compact").requires_grad_(True).train()
     before, first = copy.deepcopy(user.state_dict()), model(images).states[0]
     optimiser = torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0.1)
     for _ in range(3):
@@ -168,7 +168,7 @@ def test_a_471x562_image_gives_an_aligned_result(tiny):
 
     images = torch.zeros(1, 1, 471, 562)
     images[..., 50:200, 300:520] = 1
-    mask = FAPR(attach(Bright(channels=1), size=128)).eval()(images).mask
+    mask = FAPR(attach(Bright(channels=1), size=128), "compact").eval()(images).mask
     assert mask.shape == images.shape
     assert mask[..., 51:199, 304:516].all() and mask[..., 54:196, 301:519].all()
     assert mask.sum() == mask[..., 49:201, 299:521].sum()
@@ -178,7 +178,7 @@ def test_a_471x562_image_gives_an_aligned_result(tiny):
 def test_bad_images_never_give_a_mask(tiny, images, value, message):
     images[0, 0, 0, 0] = value
     with pytest.raises(ValueError, match=message):
-        FAPR(attach(tiny(), size=32))(images)
+        FAPR(attach(tiny(), size=32), "compact")(images)
 
 
 @pytest.mark.parametrize("channels", [1, 3])

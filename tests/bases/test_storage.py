@@ -124,7 +124,7 @@ def test_a_trained_network_travels_through_its_folder_and_a_run(tmp_path, images
     bases.save_network(network, tmp_path, size=64)
     base = bases.open_base(tmp_path)
     torch.testing.assert_close(base(images).logits, network(images), atol=1e-4, rtol=1e-4)
-    runs.save(fapr.FAPR(base), tmp_path / "run")
+    runs.save(fapr.FAPR(base, "compact"), tmp_path / "run")
     assert fapr.load(tmp_path / "run", base=tmp_path).base.fingerprint() == base.fingerprint()
     (tmp_path / "model.safetensors").unlink()
     assert torch.equal(fapr.load(tmp_path / "run").base(images).logits, base(images).logits)
@@ -132,7 +132,7 @@ def test_a_trained_network_travels_through_its_folder_and_a_run(tmp_path, images
 
 def test_a_run_refuses_another_base_by_fingerprint(tiny, tmp_path):
     model, run = tiny(), tmp_path / "run"
-    runs.save(fapr.FAPR(fapr.attach(model, lambda x: 2 * x, size=32)), run)
+    runs.save(fapr.FAPR(fapr.attach(model, lambda x: 2 * x, size=32), "compact"), run)
     fapr.load(run, base=fapr.attach(model.to(memory_format=torch.channels_last), lambda x: x + x, size=32))
     for other, reason in [
         (fapr.attach(tiny(), lambda x: 2 * x, size=32), "weights differ"),
@@ -170,7 +170,7 @@ def test_a_function_in_a_file_gives_the_base(tmp_path):
 
 
 def test_masks_only_trains_its_encoder_and_keeps_it_with_the_run(tmp_path):
-    model = fapr.FAPR(bases.open_base("predictions", size=None))
+    model = fapr.FAPR(bases.open_base("predictions", size=None), "compact")
     images, prediction = torch.rand(2, 2, 1, 37, 50)
     result = model(images, prediction)
     assert torch.equal(result.states[0], prediction)

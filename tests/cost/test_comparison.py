@@ -28,7 +28,7 @@ def in_this_process(monkeypatch):
 
 
 def test_a_run_is_measured_on_both_routes_and_at_its_own_rate(tmp_path, capsys):
-    model = fapr.FAPR(open_base("predictions", size=32))
+    model = fapr.FAPR(open_base("predictions", size=32), "compact")
     runs.save(model, tmp_path / "run", report={"miss_rate": 0.25})
     out = tmp_path / "cost.json"
     assert main(["cost", str(tmp_path / "run"), "--methods", "threshold", "--seconds", "0", "--json", str(out)]) == 0

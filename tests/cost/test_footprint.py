@@ -76,7 +76,10 @@ def test_cuda_footprint():
 
 @needs_gpu
 def test_cuda_fapr_counts_fused_ops_and_can_be_measured():
-    model, images = fapr.FAPR(fapr.attach(UKAN((16, 24, 32)), size=64)).cuda().eval(), torch.rand(1, 1, 64, 64).cuda()
+    model, images = (
+        fapr.FAPR(fapr.attach(UKAN((16, 24, 32)), size=64), "compact").cuda().eval(),
+        torch.rand(1, 1, 64, 64).cuda(),
+    )
     with torch.no_grad():
         for _ in range(3):
             model(images)

@@ -26,7 +26,7 @@ class DarkIsLesion(fapr.bases.Base):
 
 @pytest.fixture
 def dark_model():
-    return lambda size=None: fapr.FAPR(DarkIsLesion(size))
+    return lambda size=None: fapr.FAPR(DarkIsLesion(size), "compact")
 
 
 @pytest.fixture(scope="session")
@@ -43,14 +43,14 @@ def run(tmp_path_factory):
         "    return fapr.attach(net, size=32, taps=['0', '1', '2'])\n"
     )
     spec = f"{folder / 'network.py'}:base"
-    runs.save(fapr.FAPR(fapr.bases.open_base(spec)), folder / "run")
+    runs.save(fapr.FAPR(fapr.bases.open_base(spec), "compact"), folder / "run")
     return [folder / "run", "--base", spec]
 
 
 @pytest.fixture(scope="session")
 def masks_only_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "run"
-    runs.save(fapr.FAPR(fapr.bases.open_base("predictions", size=32)), folder)
+    runs.save(fapr.FAPR(fapr.bases.open_base("predictions", size=32), "compact"), folder)
     return folder
 
 

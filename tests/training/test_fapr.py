@@ -36,7 +36,7 @@ def test_the_papers_miss_router_has_its_size():
     assert parameters == pytest.approx(0.26e6, rel=0.01)
 
 
-@pytest.mark.parametrize("preset", ["compact", "paper"])
+@pytest.mark.parametrize("preset", ["reader", "compact", "paper"])
 def test_untrained_it_routes_nothing_and_changes_little(toy, preset):
     result = fapr.FAPR(toy.base(), preset)(scans(2))
     assert not result.missed.any() and not result.rolled_back.any()
@@ -84,7 +84,7 @@ def test_a_declined_repair_returns_the_bases_result_and_can_be_forced(busy):
 
 
 def test_saved_predictions_keep_detail_that_the_working_size_loses():
-    model = fapr.FAPR(PredictionsBase(16, (8, 8, 8)))
+    model = fapr.FAPR(PredictionsBase(16, (8, 8, 8)), "compact")
     images, prediction = scans(2, 64), (torch.rand(2, 1, 64, 64) > 0.5).float()
     assert torch.equal(model.unrepaired(images, prediction).probability, prediction)
     assert torch.equal(model(images, prediction).mask, prediction.bool())

@@ -16,6 +16,7 @@ from fapr_fast.data.phantoms import write_phantoms
 from fapr_fast.training import Recipe, read_settings
 from fapr_fast.training.augment import augmented
 from fapr_fast.training.dataset import Batch, with_splits
+from fapr_fast.training.loop import Loop
 from fapr_fast.training.tasks import FAPRTask
 
 
@@ -43,13 +44,30 @@ def test_it_improves_a_weak_base_on_unseen_scans(fitted):
 def test_the_report_is_what_the_model_does_on_validation(fitted):
     images, truth = stacked(fitted.cases, "val")
     report, model = fitted.report, fitted.model
-    assert report.dice == pytest.approx(fapr.metrics.dice(model(images).mask, truth).mean().item(), abs=1e-3)
+    assert report.dice == pytest.approx(fapr.metrics.dice(model(images).states[3], truth).mean().item(), abs=1e-3)
     assert report.base_dice == pytest.approx(
         fapr.metrics.dice(model.unrepaired(images).mask, truth).mean().item(), abs=1e-3
     )
     assert report.gain_low < report.dice - report.base_dice < report.gain_high
-    best = max(row["val_dice"] for row in report.history)
-    assert fapr.metrics.dice(model(images).states[3], truth).mean().item() == pytest.approx(best, abs=1e-3)
+    assert report.dice == pytest.approx(report.history[-1]["val_dice"], abs=1e-3)
+
+
+@pytest.mark.parametrize(("keep_best", "kept"), [(True, 2), (False, 3)])
+def test_the_recipe_keeps_the_best_epoch_or_the_last(toy, cases, quick_fit, monkeypatch, keep_best, kept):
+    model, weights = toy.model(), []
+
+    def validate(self):
+        weights.append(model.repair.router.hidden.weight.clone())
+        return (0.2, 0.9, 0.5)[len(weights) - 1]
+
+    monkeypatch.setattr(Loop, "validate", validate)
+    assert quick_fit(model, cases, epochs=3, keep_best=keep_best).best_epoch == kept
+    assert [torch.equal(model.repair.router.hidden.weight, weight) for weight in weights].index(True) == kept - 1
+
+
+def test_the_rate_rises_during_the_warmup():
+    recipe = Recipe(warmup=0.2, final_learning_rate=0)
+    assert [recipe.rate_at(2, at) for at in (0, 0.1, 0.2, 0.6, 1)] == pytest.approx([0, 1, 2, 1, 0])
 
 
 def test_it_leaves_eval_mode_a_frozen_base_and_metrics(fitted, toy, same_weights):
@@ -106,6 +124,9 @@ def test_a_frozen_base_runs_once_for_each_scan(toy, cases, quick_fit):
         {"precision": "bf16"},
         {"precision": "fp16", "batch_size": 1},
         {"seed": 42},
+        {"warmup": 0.5},
+        {"decoupled_decay": True},
+        {"epoch_scans": 30},
     ],
     ids=str,
 )
@@ -165,6 +186,7 @@ def test_augmentation_moves_image_truth_and_prediction_together():
         ({"learning_rate": float("nan")}, ValueError, "learning_rate"),
         ({"corruption": 55}, ValueError, r"\[0, 1\]"),
         ({"corruption_strength": 101}, ValueError, "at most 100"),
+        ({"confidence": 1}, ValueError, "between 0.5 and 1"),
         ({"precision": "int8"}, ValueError, "precision"),
         ({"device": "cuda:99"}, ValueError, "no device cuda:99"),
         ({"resume": True}, ValueError, "needs `out`"),
@@ -182,7 +204,7 @@ def test_training_needs_validation_cases(toy, cases, quick_fit):
 
 def test_flags_override_a_settings_file_and_the_run_repeats_from_its_record(toy, table, tmp_path):
     (tmp_path / "recipe.toml").write_text("epochs = 7\ncorruption = 0.25\nrouter_epochs = 1\n", encoding="utf-8-sig")
-    command = ["fit", str(table), "--base", toy.spec, "--device", "cpu", "--out"]
+    command = ["fit", str(table), "--base", toy.spec, "--preset", "compact", "--device", "cpu", "--out"]
     flags = ["--settings", str(tmp_path / "recipe.toml"), "--epochs", "1", "--set", "rollback=false"]
     assert main([*command, str(tmp_path / "first"), *flags]) == 0
     recipe = read_settings(tmp_path / "first" / "run.json")

@@ -33,7 +33,19 @@ def interrupt(monkeypatch, owner, name, after):
 
 
 def test_a_killed_run_resumes_to_the_same_weights(toy, table, tmp_path, capsys):
-    command = ["fit", str(table), "--base", toy.spec, "--epochs", "3", "--device", "cpu", "--out"]
+    command = [
+        "fit",
+        str(table),
+        "--base",
+        toy.spec,
+        "--preset",
+        "compact",
+        "--epochs",
+        "3",
+        "--device",
+        "cpu",
+        "--out",
+    ]
     killed = subprocess.run([sys.executable, "-c", KILLED, *command, tmp_path / "broken"], capture_output=True)
     assert killed.returncode == -signal.SIGKILL and not (tmp_path / "broken").exists()
     assert main([*command, str(tmp_path / "broken")]) == 1

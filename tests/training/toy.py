@@ -8,6 +8,8 @@ import fapr_fast as fapr
 
 SIZE = 32
 TINY = {"architecture": {"widths": [16, 8, 8], "groups": 2, "head_width": 16, "router_width": 8}}
+TINY_READER = {"side": 56, "depth": 1, "width": 64}
+FROM_SCRATCH = {"pretrained": "", "epoch_scans": 0, "precision": "fp32"}
 
 
 class Darkness(nn.Module):
@@ -36,3 +38,8 @@ def base(margin=0.5, size=SIZE):
 def model(**options):
     torch.manual_seed(0)
     return fapr.FAPR(base(**options), **TINY)
+
+
+def reader_model(**options):
+    torch.manual_seed(0)
+    return fapr.FAPR(base(**options), reader=TINY_READER)

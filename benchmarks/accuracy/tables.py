@@ -1,0 +1,59 @@
+"""Writes the case tables of the accuracy study: python benchmarks/accuracy/tables.py BUSI256 OUT"""
+
+import sys
+from pathlib import Path
+
+import pandas as pd
+from PIL import Image
+from sklearn.model_selection import StratifiedGroupKFold
+
+FOLDS = 5
+VALIDATION_CASES = 65
+ZOOM = 0.6
+LOCAL_CASES = {"train": 80, "val": 20}
+
+
+def parts(cases: pd.DataFrame, count: int, seed: int) -> list[pd.Index]:
+    splitter = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
+    return [cases.index[rows] for _, rows in splitter.split(cases, cases["class"], cases["group"])]
+
+
+def folds(lesions: pd.DataFrame) -> list[pd.DataFrame]:
+    """Fold 0 is the fixed split. Its test cases are in no fold's validation split, so nothing is tuned on them."""
+    rest, tables = lesions[lesions.split != "test"], [lesions]
+    for number, test in enumerate(parts(rest, FOLDS - 1, 0), 1):
+        table, pool = lesions.assign(split="train"), rest.drop(test)
+        table.loc[test, "split"] = "test"
+        table.loc[parts(pool, round(len(pool) / VALIDATION_CASES), number)[0], "split"] = "val"
+        tables.append(table)
+    return tables
+
+
+def zoomed_out(lesions: pd.DataFrame, folder: Path) -> pd.DataFrame:
+    """100 local scans and the test scans, shrunk into the middle of a black frame."""
+    local = [lesions[lesions.split == split].sample(count, random_state=0) for split, count in LOCAL_CASES.items()]
+    table = pd.concat([*local, lesions[lesions.split == "test"]])
+    for column, resampling in (("image", Image.Resampling.BILINEAR), ("mask", Image.Resampling.NEAREST)):
+        (folder / column).mkdir(parents=True, exist_ok=True)
+        for row, path in table[column].items():
+            picture = Image.open(path).convert("L")
+            small = picture.resize([round(ZOOM * side) for side in picture.size], resampling)
+            frame = Image.new("L", picture.size)
+            frame.paste(small, ((frame.width - small.width) // 2, (frame.height - small.height) // 2))
+            table.loc[row, column] = str(folder / column / Path(path).name)
+            frame.save(table.loc[row, column])
+    return table
+
+
+def main(data: Path, out: Path) -> None:
+    lesions = pd.read_csv(data / "lesions.csv")
+    for column in ("image", "mask"):
+        lesions[column] = [str(data / path) for path in lesions[column]]
+    out.mkdir(parents=True, exist_ok=True)
+    for number, table in enumerate(folds(lesions)):
+        table.to_csv(out / f"fold{number}.csv", index=False)
+    zoomed_out(lesions, out / "zoomed").to_csv(out / "zoomed.csv", index=False)
+
+
+if __name__ == "__main__":
+    main(*(Path(argument).resolve() for argument in sys.argv[1:]))

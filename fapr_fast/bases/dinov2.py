@@ -1,0 +1,95 @@
+"""The first blocks of DINOv2 with registers (Oquab et al., 2024; Darcet et al., 2024), under timm's weight names.
+
+Written out, because timm needs torchvision, which does not import beside every build of torch.
+"""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from fapr_fast.bases.preprocessing import PREPROCESSING
+from fapr_fast.ops.linear import linear
+
+PATCH = 14
+HEAD_WIDTH = 64
+REGISTERS = 4
+WEIGHTS = "model.safetensors"
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(width, 1e-6), nn.LayerNorm(width, 1e-6)
+        self.attn = nn.ModuleDict({"qkv": Linear(width, 3 * width), "proj": Linear(width, width)})
+        self.mlp = nn.ModuleDict({"fc1": Linear(width, 4 * width), "fc2": Linear(4 * width, width)})
+        self.ls1, self.ls2 = (nn.ParameterDict({"gamma": torch.full((width,), 0.1)}) for _ in range(2))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        heads = self.attn["qkv"](self.norm1(tokens)).unflatten(2, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
+        attended = _attention(*heads.unbind()).transpose(1, 2).flatten(2)
+        tokens = torch.addcmul(tokens, self.ls1["gamma"], self.attn["proj"](attended))
+        return torch.addcmul(tokens, self.ls2["gamma"], self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.norm2(tokens)))))
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if query.is_cpu and query.requires_grad:  # the fused backward pass is several times slower there
+        return (query * HEAD_WIDTH**-0.5 @ key.transpose(2, 3)).softmax(3) @ value
+    return F.scaled_dot_product_attention(query, key, value)
+
+
+class DINOv2(nn.Module):
+    """Square RGB images in [0, 1] to each block's tokens: the class token, the registers, then the patches."""
+
+    def __init__(self, side: int, depth: int, width: int) -> None:
+        super().__init__()
+        self.grid = side // PATCH
+        self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(3, width, PATCH, PATCH)})
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
+        self.reg_token = nn.Parameter(torch.zeros(1, REGISTERS, width))
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, self.grid**2, width))
+        self.requires_grad_(False)  # only the blocks are fine-tuned
+        self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        patches = self.patch_embed["proj"](PREPROCESSING["imagenet"](images)).flatten(2).transpose(1, 2)
+        leading = torch.cat([self.cls_token, self.reg_token], 1).expand(images.shape[0], -1, -1)
+        tokens = [torch.cat([leading, patches + self.pos_embed], 1)]
+        for block in self.blocks:
+            tokens.append(block(tokens[-1]))
+        return tokens[1:]
+
+    def load_pretrained(self, source: str) -> None:
+        """`source` is a model on the Hugging Face hub, or a copy of its folder or safetensors file."""
+        try:
+            weights = load_file(_local_file(source))
+            positions = weights["pos_embed"].transpose(1, 2)
+            positions = positions.unflatten(2, (round(positions.shape[2] ** 0.5), -1))
+            positions = F.interpolate(positions, self.grid, mode="bicubic", antialias=True)
+            weights["pos_embed"] = positions.flatten(2).transpose(1, 2)
+            self.load_state_dict({name: weights[name] for name in self.state_dict()})
+        except (SafetensorError, KeyError, RuntimeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:200]
+            raise ValueError(f"{source} is not timm's DINOv2 with registers, at the reader's size: {cause}") from None
+
+
+def _local_file(source: str) -> Path:
+    if (path := Path(source).expanduser()).exists():
+        return path / WEIGHTS if path.is_dir() else path
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(source, WEIGHTS))
+    except (OSError, ValueError) as error:
+        raise FileNotFoundError(
+            f"the reader's first weights, {source}, are not on this disk and cannot be downloaded "
+            f"({type(error).__name__}): name a copy with --set pretrained=FILE, or use --preset compact"
+        ) from error

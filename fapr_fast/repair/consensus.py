@@ -1,0 +1,72 @@
+"""The three stages, all moving towards one candidate: the consensus of the base and a second reader.
+
+A base has usually been trained on the cases that a repair trains on. Gates learned there meet few real failures and
+come to trust the base, so these gates are rules.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fapr_fast.metrics import GROSS_MISS_DICE, MASK_THRESHOLD
+from fapr_fast.repair.method import Calibrated, Refined
+from fapr_fast.repair.reader import Reader, ReaderSize
+
+if TYPE_CHECKING:
+    from fapr_fast.bases import Base, BaseOutput
+
+PIXELS = (1, 2, 3)
+# The most that the base's logits count for. Saved masks are often 0 or 1, which no reader could outvote.
+MODEL_LOGIT_LIMIT, SAVED_LOGIT_LIMIT = 10.0, 4.0
+
+
+class Opinions(NamedTuple):
+    prior: Tensor  # the base's probability
+    first: Tensor  # its logits
+    second: Tensor  # the reader's logits, at the same size
+    presence: Tensor  # (N,): the reader's logit that there is a lesion
+
+
+class Consensus(Calibrated):
+    share: Tensor  # the reader's, of the vote; 0 until it is trained
+    least_presence: Tensor
+
+    def __init__(self, base: "Base", size: ReaderSize) -> None:
+        super().__init__()
+        self.limit = SAVED_LOGIT_LIMIT if base.needs_prediction else MODEL_LOGIT_LIMIT
+        self.reader = Reader(size)
+        self.register_buffer("share", torch.zeros(()))
+        self.register_buffer("least_presence", torch.zeros(()))
+
+    def forward(self, images: Tensor, output: "BaseOutput") -> Refined:
+        return self.stages(self.opinions(images, output))
+
+    def opinions(self, images: Tensor, output: "BaseOutput") -> Opinions:
+        logits, presence = self.reader(images)
+        second = F.interpolate(logits.float(), output.logits.shape[2:], mode="bilinear")
+        first = output.logits.float().clamp(-self.limit, self.limit)
+        return Opinions(output.probability, first, second, presence.float())
+
+    def candidate(self, opinions: Opinions, share: Tensor | float) -> tuple[Tensor, Tensor]:
+        """The lesion's probability map, supposing that there is one, and the (N,) probability that there is."""
+        vote = opinions.first + share * (opinions.second - opinions.first)
+        # Where the two disagree the vote is faint, so it is cut halfway between its background and its peak.
+        peak, background = vote.amax(PIXELS, keepdim=True), vote.clamp(max=0)
+        floor = background.sum(PIXELS, keepdim=True) / (vote < 0).sum(PIXELS, keepdim=True).clamp(min=1)
+        # That alone would draw on every scan, so it never fills a mask that the base and the vote left empty.
+        drawn = (peak >= 0) | (opinions.prior.amax(PIXELS, keepdim=True) >= MASK_THRESHOLD)
+        cut = ((peak + floor) / 2).clamp(max=0) * (drawn & (self.share > 0))
+        return (vote - cut).sigmoid().to(opinions.prior.dtype), (opinions.presence + peak.flatten() / 2).sigmoid()
+
+    def stages(self, opinions: Opinions) -> Refined:
+        prior, (candidate, presence) = opinions.prior, self.candidate(opinions, self.share)
+        candidate = candidate * (presence >= self.least_presence).view(-1, 1, 1, 1)
+        before, after = prior >= MASK_THRESHOLD, candidate >= MASK_THRESHOLD
+        areas = before.sum(PIXELS), after.sum(PIXELS)
+        missed = (2 * (before & after).sum(PIXELS) < GROSS_MISS_DICE * sum(areas)) & (areas[1] > 0)
+        routed, adds = missed.view(-1, 1, 1, 1), candidate > prior
+        completed = torch.maximum(prior, candidate)
+        gates = tuple(gate.to(prior.dtype) for gate in (adds & routed, adds & ~routed, candidate < prior))
+        return Refined((prior, torch.where(routed, completed, prior), completed, candidate), gates, missed)

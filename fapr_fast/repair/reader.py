@@ -1,0 +1,61 @@
+"""A second reader: it finds lesions from the scan alone, so it does not share the base's mistakes."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fapr_fast.bases.dinov2 import HEAD_WIDTH, PATCH, REGISTERS, DINOv2
+from fapr_fast.bases.predictions import ConvUnit
+from fapr_fast.bases.preprocessing import with_channels
+from fapr_fast.ops.checks import check_count
+from fapr_fast.repair.scans import resize
+
+TAPS = 4
+# Before training, most pixels are background and every scan has a lesion.
+FIRST_PIXEL_LOGIT, FIRST_PRESENCE_LOGIT = -2.0, 2.0
+
+
+@dataclass(frozen=True)
+class ReaderSize:
+    side: int = 224  # scans are resampled to this square
+    depth: int = 8  # of DINOv2's 12 blocks
+    width: int = 384  # DINOv2-small's; 768 for DINOv2-base
+
+    def __post_init__(self) -> None:
+        for name, step in (("side", 2 * PATCH), ("depth", 1), ("width", HEAD_WIDTH)):
+            check_count(f"the reader's {name}", value := getattr(self, name), step)
+            if value % step:
+                raise ValueError(f"the reader's {name} must be a multiple of {step}, got {value}")
+
+
+class Reader(nn.Module):
+    def __init__(self, size: ReaderSize) -> None:
+        super().__init__()
+        self.size = size
+        self.encoder = DINOv2(size.side, size.depth, size.width)
+        self.taps = [max(size.depth * tap // TAPS, 1) - 1 for tap in range(1, TAPS + 1)]
+        self.coarse = nn.Sequential(ConvUnit(TAPS * size.width, 96, kernel=1), ConvUnit(96, 64))
+        self.middle = ConvUnit(64, 32)
+        # Patches are too coarse for an outline, so the last level also sees the pixels.
+        self.detail = nn.Sequential(ConvUnit(3, 16, stride=2, kernel=5), ConvUnit(16, 16, stride=2))
+        self.fine = ConvUnit(32 + 16, 32)
+        self.logit = nn.Conv2d(32, 1, 1)
+        self.presence = nn.Linear(size.width + 2 * 64, 1)
+        nn.init.constant_(self.logit.bias, FIRST_PIXEL_LOGIT)  # type: ignore[arg-type]
+        nn.init.constant_(self.presence.bias, FIRST_PRESENCE_LOGIT)
+        nn.init.zeros_(self.presence.weight)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The lesion's logits, on a square of a quarter of the side, and the (N,) logit that there is a lesion."""
+        grid, images = self.encoder.grid, with_channels(resize(images, (self.size.side,) * 2), 3)
+        blocks = self.encoder(images)
+        tapped = [F.layer_norm(blocks[tap], (self.size.width,)) for tap in self.taps]
+        patches = torch.cat([tokens[:, 1 + REGISTERS :] for tokens in tapped], 2)
+        coarse = self.coarse(patches.unflatten(1, (grid, grid)).permute(0, 3, 1, 2))
+        detail = self.detail(4 * images.contiguous(memory_format=torch.channels_last) - 2)
+        middle = self.middle(F.interpolate(coarse, 2 * grid, mode="bilinear"))
+        fine = self.fine(torch.cat([F.interpolate(middle, detail.shape[2:], mode="bilinear"), detail], 1))
+        summary = torch.cat([tapped[-1][:, 0] / 4, coarse.mean((2, 3)), coarse.amax((2, 3))], 1)
+        return self.logit(fine), self.presence(summary)[:, 0]

@@ -1,0 +1,87 @@
+"""Training the second reader, and setting the reader's share of the vote."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fapr_fast.repair.fapr import FAPR
+from fapr_fast.repair.losses import tversky
+from fapr_fast.training.dataset import Batch, Dataset, dice_of
+from fapr_fast.training.report import LESION_ALLOWANCE
+from fapr_fast.training.tasks import MethodTask
+
+# An equal vote comes first: another share has to prove itself against it.
+SHARES = (0.5, 0.3, 0.4, 0.6, 0.7, 0.8, 0.9)
+STANDARD_ERRORS = 1.5
+
+
+class ConsensusTask(MethodTask):
+    """The reader learns from scans and true masks alone: the base's masks of its own training scans are too good."""
+
+    model: FAPR
+
+    def prepare(self, dataset: Dataset) -> None:
+        consensus = self.model.consensus
+        if self.recipe.pretrained and consensus.share == 0:
+            dataset.session.say(f"Reader: starting from {self.recipe.pretrained}")
+            consensus.reader.encoder.load_pretrained(self.recipe.pretrained)
+        consensus.share.fill_(SHARES[0])
+        knows_normal = not all(dataset.has_lesion[index] for index in dataset.train)
+        consensus.least_presence.fill_(self.recipe.least_presence * knows_normal)
+
+    def loss(self, batch: Batch) -> Mapping[str, Tensor]:
+        logits, presence = self.model.consensus.reader(batch.images)
+        has_lesion = batch.truth.amax((1, 2, 3))
+        return {
+            "reader": mask_loss(logits, F.interpolate(batch.truth, logits.shape[2:], mode="area"), has_lesion),
+            "presence": self.recipe.presence_weight * F.binary_cross_entropy_with_logits(presence.float(), has_lesion),
+        }
+
+    def weights(self) -> list[nn.Parameter]:
+        return self.own_weights()
+
+    def fast_weights(self) -> list[nn.Parameter]:
+        pretrained = set(self.model.consensus.reader.encoder.parameters())
+        return [weight for weight in self.weights() if weight not in pretrained]
+
+    def calibrate(self, dataset: Dataset) -> None:
+        consensus, rows = self.model.consensus, []
+        lesions = [index for index in dataset.val if dataset.has_lesion[index]]
+        for batch in dataset.batches(lesions, "calibration"):
+            opinions = consensus.opinions(batch.images, batch.through(self.model.base).output)
+            maps, presence = zip(*(consensus.candidate(opinions, share) for share in SHARES), strict=True)
+            dice = torch.stack([dice_of(candidate, batch.truth) for candidate in maps], 1)
+            rows.append((dice_of(opinions.prior, batch.truth), dice, torch.stack(presence, 1).cpu()))
+        if rows:
+            before, after, presences = map(torch.cat, zip(*rows, strict=True))
+            best = proven_best(after)
+            consensus.share.fill_(SHARES[best])
+            consensus.least_presence.clamp_(max=affordable_presence(before, after[:, best], presences[:, best]))
+
+
+def mask_loss(logits: Tensor, truth: Tensor, has_lesion: Tensor) -> Tensor:
+    """BCE + Dice. A normal scan counts through BCE alone: its Dice would teach the reader to draw less everywhere."""
+    drawn = logits.float().sigmoid() * has_lesion.view(-1, 1, 1, 1)
+    return F.binary_cross_entropy_with_logits(logits.float(), truth) + tversky(drawn, truth)
+
+
+def proven_best(dice: Tensor) -> int:
+    """The column of (cases, choices) that is most surely better than the first, or else the first."""
+    if len(dice) < 2:
+        return 0
+    gain = dice - dice[:, :1]
+    return int((gain.mean(0) - STANDARD_ERRORS * gain.std(0) / math.sqrt(len(gain))).argmax())
+
+
+def affordable_presence(before: Tensor, after: Tensor, presence: Tensor) -> float:
+    """The highest threshold that leaves these lesions' Dice within the allowance of the base's, or else 0."""
+    presence, order = presence.sort()
+    margin = (after.sum() - before.sum()) / len(after) + LESION_ALLOWANCE
+    cleared = int((after[order].cumsum(0) / len(after) < margin).sum())
+    if cleared == len(after):
+        return 1.0
+    # Well below the first lesion that has to stay, so that rounding cannot clear it.
+    return 0.99 * presence[cleared].item() if margin > 0 else 0.0

@@ -1,0 +1,206 @@
+"""The default preset: a second reader, its consensus with the base, and their training."""
+
+import copy
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import fapr_fast as fapr
+from fapr_fast import runs
+from fapr_fast.bases import PredictionsBase
+from fapr_fast.bases.dinov2 import DINOv2
+from fapr_fast.cli import main
+from fapr_fast.cost.flops import count_macs
+from fapr_fast.data import load_image, load_truth
+from fapr_fast.data.phantoms import write_phantoms
+from fapr_fast.export import export
+from fapr_fast.repair.consensus import Opinions
+from fapr_fast.training import Recipe, loop
+from fapr_fast.training.consensus import affordable_presence, proven_best
+
+
+@pytest.fixture(scope="module")
+def trained(toy, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reader")
+    cases = fapr.read_cases(write_phantoms(folder / "phantoms", 150, 32, seed=2, normal_share=0.25))
+    model = toy.reader_model()
+    report = fapr.fit(model, cases, folder / "run", epochs=40, device="cpu", progress=False, **toy.FROM_SCRATCH)
+    held_out = [case for case in cases if case.split == "test"]
+    images, truth = (torch.stack([load(case) for case in held_out]) for load in (load_image, load_truth))
+    return model.requires_grad_(False), report, folder / "run", images, truth
+
+
+@pytest.fixture
+def stages(toy):
+    """The stages on one row of pixels, from the two opinions' logits."""
+    consensus = toy.reader_model().consensus
+    consensus.share.fill_(0.5)
+
+    def run(first, second, presence=9.0, least_presence=0.0):
+        consensus.least_presence.fill_(least_presence)
+        first, second = (torch.tensor(row, dtype=torch.float32).view(1, 1, 1, -1) for row in (first, second))
+        return consensus.stages(Opinions(first.sigmoid(), first, second, torch.tensor([presence])))
+
+    return run
+
+
+def masks(refined):
+    return [(state >= 0.5).flatten().int().tolist() for state in refined.states]
+
+
+def test_the_surer_opinion_wins_each_pixel(stages):
+    refined = stages([9, -1, 2, -8], [9, 5, -6, -8])
+    assert masks(refined) == [[1, 0, 1, 0], [1, 0, 1, 0], [1, 1, 1, 0], [1, 1, 0, 0]] and not refined.missed
+    torch.testing.assert_close(refined.states[3].flatten(), torch.tensor([9.0, 2, -2, -8]).sigmoid())
+
+
+def test_a_faint_vote_is_cut_at_half_its_height_and_counts_as_a_miss(stages):
+    refined = stages([-8, 1, -9, -9], [6, -9, -7, -11])  # votes -1, -4, -8, -10: the cut is (-1 - 5.75) / 2
+    assert masks(refined) == [[0, 1, 0, 0], [1, 1, 0, 0], [1, 1, 0, 0], [1, 0, 0, 0]] and refined.missed
+    assert refined.states[3].flatten()[0].logit() == pytest.approx(-1 + 3.375, abs=1e-4)
+
+
+def test_the_cut_never_fills_a_mask_that_the_base_and_the_vote_left_empty(stages):
+    assert masks(stages([-8, -9, -9], [6, -9, -7]))[3] == [0, 0, 0]
+
+
+@pytest.mark.parametrize(("presence", "kept"), [(-3.0, 0), (-1.0, 1)])
+def test_a_scan_that_looks_normal_is_cleared_in_the_last_stage(stages, presence, kept):
+    *_, completed, suppressed = masks(stages([4, -2], [4, -2], presence, least_presence=0.5))
+    assert completed == [1, 0] and suppressed == [kept, 0]
+
+
+def test_each_state_is_a_gated_update_towards_the_last(trained):
+    model, _, _, images, _ = trained
+    result = model(images)
+    for before, after, gate in zip(result.states, result.states[1:], result.gates, strict=False):
+        torch.testing.assert_close(after, (1 - gate) * before + gate * result.states[3])
+
+
+def test_it_improves_lesions_and_clears_normal_scans(trained):
+    model, report, _, images, truth = trained
+    lesion = truth.flatten(1).any(1)
+    before, after = (fapr.metrics.dice(call(images).mask, truth) for call in (model.unrepaired, model))
+    assert after[lesion].mean() > before[lesion].mean() + 0.05 and after[~lesion].mean() > before[~lesion].mean()
+    assert report.accepted and f"of {report.normal_scans} normal scans" in report.verdict
+
+
+def test_the_run_opens_without_its_first_weights_and_takes_any_batch(toy, trained):
+    model, _, run, images, _ = trained
+    opened = fapr.load(run, toy.base())
+    torch.testing.assert_close(opened(images).states, model(images).states, atol=1e-4, rtol=0)
+    with fapr.reference():
+        plain = model(images[:2].repeat(1, 3, 1, 1)).probability
+    torch.testing.assert_close(plain, model(images).probability[:2], atol=1e-4, rtol=0)
+    for shape in (0, 1, 20, 30), (1, 3, 47, 56), (2, 1, 1, 1):
+        assert model(torch.rand(shape)).mask.shape == (shape[0], 1, *shape[2:])
+    assert copy.deepcopy(model).bfloat16()(images).probability.dtype == torch.bfloat16
+
+
+def test_it_exports_and_its_products_are_counted(trained, tmp_path):
+    model, _, _, images, _ = trained
+    assert export(model, tmp_path / "model.onnx") < 1e-4
+    macs = count_macs(model.consensus.reader, images[:1])
+    assert macs.nominal == macs.cross_check == macs.executed and not macs.opaque
+
+
+def test_a_reader_that_learned_nothing_leaves_a_good_base_alone(toy, cases, quick_fit, tmp_path):
+    perfect = [replace(case, prediction=case.masks[0]) for case in cases]
+    model = fapr.FAPR(PredictionsBase(32, (8, 8, 8)), reader=toy.TINY_READER)
+    assert not quick_fit(model, perfect, tmp_path / "run", **toy.FROM_SCRATCH).accepted
+    image, truth = load_image(cases[0])[None], load_truth(cases[0])[None]
+    assert torch.equal(fapr.load(tmp_path / "run")(image, truth.float()).mask, truth)
+
+
+def test_without_normal_scans_nothing_is_ever_cleared(toy, cases, quick_fit):
+    model = toy.reader_model()
+    quick_fit(model, [case for case in cases if load_truth(case).any()], **toy.FROM_SCRATCH)
+    assert model.consensus.least_presence == 0
+
+
+def test_it_resumes_to_the_same_weights(toy, cases, quick_fit, same_weights, tmp_path, monkeypatch):
+    whole, resumed, settings = toy.reader_model(), toy.reader_model(), {"epochs": 3, **toy.FROM_SCRATCH}
+    quick_fit(whole, cases, **settings)
+    train_epoch = loop.Loop.train_epoch
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(loop.Loop, "train_epoch", lambda *given: 1 / (given[2] - 3) and train_epoch(*given))
+        quick_fit(toy.reader_model(), cases, tmp_path / "run", **settings)
+    quick_fit(resumed, cases, tmp_path / "run", resume=True, **settings)
+    assert same_weights(resumed, whole)
+
+
+def test_another_share_must_prove_itself():
+    equal = torch.full((40, 1), 0.5)
+    noisy, steady = equal + 0.01 + torch.tensor([0.3, -0.3]).repeat(20)[:, None], equal + 0.005
+    assert proven_best(torch.cat([equal, noisy], 1)) == 0
+    assert proven_best(torch.cat([equal, noisy, steady], 1)) == 2
+
+
+def test_clearing_normal_scans_may_cost_the_lesions_one_point():
+    after, presence = torch.tensor([0.9, 0.1, 0.2, 0.8]), torch.tensor([0.9, 0.2, 0.4, 0.6])
+    for base, threshold in (0.5, 0.2), (0.47, 0.4), (0.4, 0.6), (0.6, 0):
+        assert affordable_presence(torch.full((4,), base), after, presence) == pytest.approx(threshold, abs=0.01)
+
+
+@pytest.fixture
+def timm_weights(tmp_path):
+    from timm.models import VisionTransformer
+
+    network = VisionTransformer(
+        70, 14, num_classes=0, embed_dim=128, depth=3, num_heads=2, init_values=0.5, reg_tokens=4, no_embed_class=True
+    )
+    for weight in network.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    save_file(network.state_dict(), tmp_path / "model.safetensors")
+    return network
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_the_encoder_matches_timm(timm_weights, tmp_path, gradients):
+    encoder, images = DINOv2(56, 2, 128), torch.rand(2, 3, 56, 56)
+    encoder.load_pretrained(str(tmp_path))
+    timm_weights.set_input_size((56, 56))
+    mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
+    ((patches, leading),) = timm_weights.forward_intermediates(
+        (images - mean) / deviation, [1], return_prefix_tokens=True, output_fmt="NLC", intermediates_only=True
+    )
+    with torch.set_grad_enabled(gradients):
+        torch.testing.assert_close(encoder(images)[-1], torch.cat([leading, patches], 1), atol=1e-3, rtol=1e-4)
+
+
+def test_the_command_starts_from_a_copy_of_the_weights_or_names_what_is_wrong(
+    toy, table, timm_weights, tmp_path, capsys, monkeypatch
+):
+    def fit(pretrained, width=128):
+        reader = json.dumps(toy.TINY_READER | {"width": width})
+        flags = ["--option", f"reader={reader}", "--set", f"pretrained={pretrained}", "--set", "epoch_scans=0"]
+        return main(["fit", str(table), "--base", toy.spec, "--epochs", "1", "--out", str(tmp_path / "run"), *flags])
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert fit("nobody/nothing") == fit(tmp_path, width=64) == 1
+    offline, misfit = capsys.readouterr().err.splitlines()
+    assert "--preset compact" in offline and "at the reader's size" in misfit and not (tmp_path / "run").exists()
+    assert fit(tmp_path) == 0
+    assert torch.equal(fapr.load(tmp_path / "run", toy.spec).consensus.reader.encoder.reg_token, timm_weights.reg_token)
+    assert runs.read_record(tmp_path / "run")["recipe"]["precision"] in ("fp32", "bf16")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"preset": "reader", "ablation": "reversed"}, "belong to the presets compact and paper"),
+        ({"preset": "paper", "reader": {}}, "has no reader"),
+        ({"reader": {"side": 100}}, "side must be a multiple of 28"),
+    ],
+)
+def test_options_of_the_wrong_preset_or_size_are_refused(toy, options, cause):
+    with pytest.raises(ValueError, match=cause):
+        fapr.FAPR(toy.base(), **options)
+
+
+def test_the_default_is_the_reader_unless_specialists_are_sized(toy):
+    assert fapr.FAPR(toy.base()).preset == "reader" and toy.model().preset == "compact"
+    assert not Recipe.of(toy.reader_model().recipe()).keep_best

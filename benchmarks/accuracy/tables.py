@@ -45,11 +45,15 @@ def zoomed_out(lesions: pd.DataFrame, folder: Path) -> pd.DataFrame:
     return table
 
 
+def with_whole_paths(path: Path) -> pd.DataFrame:
+    table = pd.read_csv(path)
+    return table.assign(**{column: [str(path.parent / name) for name in table[column]] for column in ("image", "mask")})
+
+
 def main(data: Path, out: Path) -> None:
-    lesions = pd.read_csv(data / "lesions.csv")
-    for column in ("image", "mask"):
-        lesions[column] = [str(data / path) for path in lesions[column]]
+    lesions = with_whole_paths(data / "lesions.csv")
     out.mkdir(parents=True, exist_ok=True)
+    with_whole_paths(data / "cases.csv").to_csv(out / "cases.csv", index=False)
     for number, table in enumerate(folds(lesions)):
         table.to_csv(out / f"fold{number}.csv", index=False)
     zoomed_out(lesions, out / "zoomed").to_csv(out / "zoomed.csv", index=False)

@@ -54,6 +54,9 @@ class AttachedBase(Base):
 
     @torch.no_grad()
     def forward(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
+        return self.outputs(images)
+
+    def outputs(self, images: Tensor) -> BaseOutput:
         size = images.shape[2], images.shape[3]
         sizes = [level_size(size, level + 1) for level in range(len(self.channels))]
         if not torch.compiler.is_exporting() and images.shape[0] == 0:
@@ -62,7 +65,7 @@ class AttachedBase(Base):
             return BaseOutput(images[:, :1], images[:, :1], tuple(empty))
         inputs = self._inputs(images)
         padded = inputs.shape[2], inputs.shape[3]
-        if self._fused is not None and size == self.size and self._fused.suits(inputs):
+        if self._fused is not None and size == self.size and not torch.is_grad_enabled() and self._fused.suits(inputs):
             scores, *tapped = self._fused(self.network, self._run_network, inputs)
         else:
             scores, *tapped = self._run_network(inputs)

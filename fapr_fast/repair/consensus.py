@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fapr_fast.bases.tuned import TunedCopy
 from fapr_fast.metrics import GROSS_MISS_DICE, MASK_THRESHOLD
 from fapr_fast.repair.method import Calibrated, Refined
 from fapr_fast.repair.reader import Reader, ReaderSize
@@ -24,7 +25,7 @@ MODEL_LOGIT_LIMIT, SAVED_LOGIT_LIMIT = 10.0, 4.0
 
 class Opinions(NamedTuple):
     prior: Tensor  # the base's probability
-    first: Tensor  # its logits
+    first: Tensor  # its logits, or its tuned copy's
     second: Tensor  # the reader's logits, at the same size
     presence: Tensor  # (N,): the reader's logit that there is a lesion
 
@@ -37,6 +38,7 @@ class Consensus(Calibrated):
         super().__init__()
         self.limit = SAVED_LOGIT_LIMIT if base.needs_prediction else MODEL_LOGIT_LIMIT
         self.reader = Reader(size)
+        self.tuned_copy: TunedCopy | None = None
         self.register_buffer("share", torch.zeros(()))
         self.register_buffer("least_presence", torch.zeros(()))
 
@@ -46,8 +48,8 @@ class Consensus(Calibrated):
     def opinions(self, images: Tensor, output: "BaseOutput") -> Opinions:
         logits, presence = self.reader(images)
         second = F.interpolate(logits.float(), output.logits.shape[2:], mode="bilinear")
-        first = output.logits.float().clamp(-self.limit, self.limit)
-        return Opinions(output.probability, first, second, presence.float())
+        first = (output if self.tuned_copy is None else self.tuned_copy(images)).logits.float()
+        return Opinions(output.probability, first.clamp(-self.limit, self.limit), second, presence.float())
 
     def candidate(self, opinions: Opinions, share: Tensor | float) -> tuple[Tensor, Tensor]:
         """The lesion's probability map, supposing that there is one, and the (N,) probability that there is."""
@@ -56,7 +58,7 @@ class Consensus(Calibrated):
         peak, background = vote.amax(PIXELS, keepdim=True), vote.clamp(max=0)
         floor = background.sum(PIXELS, keepdim=True) / (vote < 0).sum(PIXELS, keepdim=True).clamp(min=1)
         # That alone would draw on every scan, so it never fills a mask that the base and the vote left empty.
-        drawn = (peak >= 0) | (opinions.prior.amax(PIXELS, keepdim=True) >= MASK_THRESHOLD)
+        drawn = (peak >= 0) | (opinions.first.amax(PIXELS, keepdim=True) >= 0)
         cut = ((peak + floor) / 2).clamp(max=0) * (drawn & (self.share > 0))
         return (vote - cut).sigmoid().to(opinions.prior.dtype), (opinions.presence + peak.flatten() / 2).sigmoid()
 

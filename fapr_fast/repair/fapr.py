@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from fapr_fast.bases import tuned
 from fapr_fast.ops.checks import check_count
 from fapr_fast.repair.ablations import AblatedRepair
 from fapr_fast.repair.architecture import Architecture
@@ -54,9 +55,12 @@ class FAPR(Method):
     """Repairs the masks of `base`, which comes from `attach`.
 
     A preset gives the networks and the training recipe. `reader`, the default, has a `consensus`, sized by `reader`
-    (a `ReaderSize`, or its fields). `compact` and `paper` have the paper's `miss_router`, `repair` and `rollback`:
-    `architecture` (an `Architecture`, or its fields) and `miss_widths` replace their widths, and `ablation` is one of
-    `ABLATIONS`. With any of those three, the default is `compact`.
+    (a `ReaderSize`, or its fields). With `tuned_copy`, which `fit` turns on for few cases, a copy of the base learns
+    too and votes in its place.
+
+    `compact` and `paper` have the paper's `miss_router`, `repair` and `rollback`. `architecture` (an `Architecture`, or
+    its fields) and `miss_widths` replace their widths, and `ablation` is one of `ABLATIONS`. With any of those three,
+    the default is `compact`.
     """
 
     name = "fapr"
@@ -69,6 +73,7 @@ class FAPR(Method):
         miss_widths: Sequence[int] | None = None,
         ablation: str | None = None,
         reader: ReaderSize | Mapping[str, Any] | None = None,
+        tuned_copy: bool = False,
     ) -> None:
         super().__init__(base)
         for_specialists = any(option is not None for option in (architecture, miss_widths, ablation))
@@ -79,9 +84,11 @@ class FAPR(Method):
             if for_specialists:
                 raise ValueError("architecture, miss_widths and ablation belong to the presets compact and paper")
             self.consensus = Consensus(base, reader if isinstance(reader, ReaderSize) else ReaderSize(**reader or {}))
+            if tuned_copy:
+                self.consensus.tuned_copy = tuned.tuned_copy(base)
         else:
-            if reader is not None:
-                raise ValueError(f"the preset {preset} has no reader")
+            if reader is not None or tuned_copy:
+                raise ValueError(f"the preset {preset} has no reader or tuned copy")
             self.miss_widths = tuple(MISS_WIDTHS[preset] if miss_widths is None else miss_widths)
             check_count("the number of miss_widths", len(self.miss_widths), 2)
             sizes = Architecture(**architecture) if isinstance(architecture, Mapping) else architecture or preset
@@ -98,7 +105,8 @@ class FAPR(Method):
 
     def settings(self) -> dict[str, Any]:
         if not self.has_specialists:
-            return {"preset": self.preset, "reader": asdict(self.consensus.reader.size)}
+            reader, has_copy = asdict(self.consensus.reader.size), self.consensus.tuned_copy is not None
+            return {"preset": self.preset, "reader": reader, "tuned_copy": has_copy}
         architecture = asdict(self.repair.architecture)
         ablation = {"ablation": self.repair.ablation} if isinstance(self.repair, AblatedRepair) else {}
         return {"preset": self.preset, "architecture": architecture, "miss_widths": self.miss_widths, **ablation}

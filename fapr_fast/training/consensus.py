@@ -7,14 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fapr_fast.bases.tuned import can_be_tuned, tuned_copy
 from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.losses import tversky
 from fapr_fast.training.dataset import Batch, Dataset, dice_of
 from fapr_fast.training.report import LESION_ALLOWANCE
 from fapr_fast.training.tasks import MethodTask
 
-# An equal vote comes first: another share has to prove itself against it.
+# The first is the usual one: another has to prove itself against it.
 SHARES = (0.5, 0.3, 0.4, 0.6, 0.7, 0.8, 0.9)
+SHARES_BESIDE_A_COPY = (0.3, 0.1, 0.5, 0.7, 0.9)
 STANDARD_ERRORS = 1.5
 
 
@@ -23,42 +25,59 @@ class ConsensusTask(MethodTask):
 
     model: FAPR
 
+    @property
+    def shares(self) -> tuple[float, ...]:
+        return SHARES if self.model.consensus.tuned_copy is None else SHARES_BESIDE_A_COPY
+
+    def size_for(self, dataset: Dataset) -> None:
+        """A few cases teach the reader little, but are enough to adapt what the base knows."""
+        consensus, base = self.model.consensus, self.model.base
+        if consensus.tuned_copy is None and len(dataset.train) < self.recipe.tune_copy_below and can_be_tuned(base):
+            consensus.tuned_copy = tuned_copy(base)
+
     def prepare(self, dataset: Dataset) -> None:
         consensus = self.model.consensus
         if self.recipe.pretrained and consensus.share == 0:
             dataset.session.say(f"Reader: starting from {self.recipe.pretrained}")
             consensus.reader.encoder.load_pretrained(self.recipe.pretrained)
-        consensus.share.fill_(SHARES[0])
+        if consensus.tuned_copy is not None:
+            dataset.session.say("A copy of the base is tuned too, and its weights are stored in the run")
+        consensus.share.fill_(self.shares[0])
         knows_normal = not all(dataset.has_lesion[index] for index in dataset.train)
         consensus.least_presence.fill_(self.recipe.least_presence * knows_normal)
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
-        logits, presence = self.model.consensus.reader(batch.images)
+        consensus = self.model.consensus
+        logits, presence = consensus.reader(batch.images)
         has_lesion = batch.truth.amax((1, 2, 3))
-        return {
+        terms = {
             "reader": mask_loss(logits, F.interpolate(batch.truth, logits.shape[2:], mode="area"), has_lesion),
             "presence": self.recipe.presence_weight * F.binary_cross_entropy_with_logits(presence.float(), has_lesion),
         }
+        if consensus.tuned_copy is not None:
+            terms["copy"] = mask_loss(consensus.tuned_copy(batch.images).logits, batch.truth, has_lesion)
+        return terms
 
     def weights(self) -> list[nn.Parameter]:
         return self.own_weights()
 
     def fast_weights(self) -> list[nn.Parameter]:
-        pretrained = set(self.model.consensus.reader.encoder.parameters())
-        return [weight for weight in self.weights() if weight not in pretrained]
+        """Those that start from nothing."""
+        named = self.model.consensus.reader.named_parameters()
+        return [weight for name, weight in named if weight.requires_grad and not name.startswith("encoder.")]
 
     def calibrate(self, dataset: Dataset) -> None:
         consensus, rows = self.model.consensus, []
         lesions = [index for index in dataset.val if dataset.has_lesion[index]]
         for batch in dataset.batches(lesions, "calibration"):
             opinions = consensus.opinions(batch.images, batch.through(self.model.base).output)
-            maps, presence = zip(*(consensus.candidate(opinions, share) for share in SHARES), strict=True)
+            maps, presence = zip(*(consensus.candidate(opinions, share) for share in self.shares), strict=True)
             dice = torch.stack([dice_of(candidate, batch.truth) for candidate in maps], 1)
             rows.append((dice_of(opinions.prior, batch.truth), dice, torch.stack(presence, 1).cpu()))
         if rows:
             before, after, presences = map(torch.cat, zip(*rows, strict=True))
             best = proven_best(after)
-            consensus.share.fill_(SHARES[best])
+            consensus.share.fill_(self.shares[best])
             consensus.least_presence.clamp_(max=affordable_presence(before, after[:, best], presences[:, best]))
 
 

@@ -59,6 +59,7 @@ def fit(
     ):
         base, recipe = model.base, session.recipe
         dataset.read(cases, base.size, base.needs_prediction, recorded_splits(base))
+        task.size_for(dataset)
         identity = {
             "method": model.name,
             **model.settings(),

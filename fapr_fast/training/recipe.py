@@ -60,6 +60,7 @@ class Recipe:
 
     # The preset `reader` alone reads these.
     pretrained: str = "timm/vit_small_patch14_reg4_dinov2.lvd142m"
+    tune_copy_below: int = 200  # training cases
     presence_weight: float = 0.5
     least_presence: float = 0.7
 

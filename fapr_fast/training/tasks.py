@@ -53,6 +53,9 @@ class MethodTask(Task):
         state = self.model.state_dict() if list(self.model.base.trainable_parameters()) else runs.own_state(self.model)
         return {f"model.{name}": value for name, value in state.items()}
 
+    def size_for(self, dataset: Dataset) -> None:
+        """Add any part of the model that depends on the cases."""
+
     def examples(self, train: Sequence[int], base_dice: Tensor) -> list[int]:
         return list(train)
 

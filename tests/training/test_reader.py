@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import fapr_fast as fapr
 from fapr_fast import runs
-from fapr_fast.bases import PredictionsBase
+from fapr_fast.bases import PredictionsBase, build_network, open_base, save_network
 from fapr_fast.bases.dinov2 import DINOv2
 from fapr_fast.cli import main
 from fapr_fast.cost.flops import count_macs
@@ -130,6 +130,26 @@ def test_it_resumes_to_the_same_weights(toy, cases, quick_fit, same_weights, tmp
         quick_fit(toy.reader_model(), cases, tmp_path / "run", **settings)
     quick_fit(resumed, cases, tmp_path / "run", resume=True, **settings)
     assert same_weights(resumed, whole)
+
+
+@pytest.mark.parametrize("arch", ["ukan", "attention-unet"])
+def test_with_few_cases_a_copy_of_the_base_learns_and_the_base_does_not(toy, cases, quick_fit, tmp_path, arch):
+    save_network(build_network(arch, (16, 16, 16)), tmp_path, size=32)
+    model, images = fapr.FAPR(open_base(tmp_path), reader=toy.TINY_READER), torch.rand(2, 1, 32, 32)
+    quick_fit(model, cases, tmp_path / "run", epochs=2, learning_rate=1e-3, **toy.FROM_SCRATCH)
+    tuned = model.consensus.tuned_copy
+    assert model.base.fingerprint() == open_base(tmp_path).fingerprint() != tuned.fingerprint()
+    assert all(map(torch.equal, tuned.buffers(), model.base.buffers()))
+    with fapr.reference():
+        plain = tuned(images).logits
+    torch.testing.assert_close(tuned(images).logits, plain, atol=1e-4, rtol=0)
+    torch.testing.assert_close(fapr.load(tmp_path / "run")(images).states, model(images).states, atol=1e-4, rtol=0)
+
+
+def test_with_enough_cases_there_is_no_copy(toy, cases, quick_fit):
+    model = toy.reader_model()
+    quick_fit(model, cases, tune_copy_below=12, **toy.FROM_SCRATCH)
+    assert model.consensus.tuned_copy is None
 
 
 def test_another_share_must_prove_itself():

@@ -1,0 +1,41 @@
+"""A copy of a base that may learn, while the base itself stays frozen."""
+
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from fapr_fast.bases.attached import AttachedBase
+from fapr_fast.bases.base import Base, BaseOutput
+from fapr_fast.bases.snapshot import frozen_copy
+
+
+class TunedCopy(AttachedBase):
+    """Its network stays in eval mode, since a few scans give poor BatchNorm statistics."""
+
+    def train(self, mode: bool = True) -> Self:
+        # A fused optimiser's steps do not show in the weights' versions.
+        self._drop_fused()
+        return super().train(mode)
+
+    def forward(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
+        return self.outputs(images) if self.training and torch.is_grad_enabled() else super().forward(images)
+
+
+def can_be_tuned(base: Base) -> bool:
+    """Whether it is a model with weights, all of which a run can store."""
+    if not isinstance(base, AttachedBase):
+        return False
+    storable = all(isinstance(item, Tensor) for item in base.state_dict().values())
+    return storable and any(weight.is_floating_point() for weight in base.network.parameters())
+
+
+def tuned_copy(base: Base) -> TunedCopy:
+    if not can_be_tuned(base):
+        raise ValueError("tuned_copy needs a base that is a model with weights, not saved predictions")
+    copy = frozen_copy(base).float()
+    copy.__class__ = TunedCopy
+    assert isinstance(copy, TunedCopy)
+    for weight in copy.network.parameters():
+        weight.requires_grad_(weight.is_floating_point())
+    return copy

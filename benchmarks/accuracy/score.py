@@ -65,7 +65,8 @@ def masks_of(model, images: Tensor, free: bool) -> dict[str, Tensor]:
 @torch.no_grad()
 def scores(study: Path, run: str, shift: str | None = None) -> pd.DataFrame:
     """A row for each test case, and a column of Dice for each way to make its mask."""
-    kept = study / "scores" / f"{run} {shift or 'unchanged'}.csv"
+    weights = runs.read_record(study / "runs" / run)["weights_sha256"][:8]
+    kept = study / "scores" / f"{run} {weights} {shift or 'unchanged'}.csv"
     if not kept.exists():
         torch.manual_seed(0)
         table = {"normal": "cases", "zoomed": "zoomed"}.get(run, run.partition("-")[0])

@@ -42,9 +42,21 @@ def run(args: argparse.Namespace) -> None:
 
     method, settings = method_named(args.method), settings_from(args)
     options = dict(args.option)
-    if args.preset and "preset" in inspect.signature(method).parameters:  # a method without weights has none
-        options["preset"] = args.preset
+    if "preset" in inspect.signature(method).parameters and (preset := args.preset or _earlier_preset(args)):
+        options.setdefault("preset", preset)
     cases = cases_from(args.cases, args)
     torch.manual_seed(Recipe.of(settings).seed)
     model = method(open_base_from(args), **options)
     fit(model, cases, args.out, resume=args.resume, device=args.device, **settings)
+
+
+def _earlier_preset(args: argparse.Namespace) -> str | None:
+    """FAPR's preset in the run that is resumed, or in the one whose settings are used again."""
+    from fapr_fast.runs import RECORD
+    from fapr_fast.training.checkpoint import Checkpoint
+    from fapr_fast.training.recipe import read_preset
+
+    if args.method != "fapr":
+        return None
+    resumed = Checkpoint(args.out, RECORD, resume=True).stored().get("preset") if args.resume else None
+    return resumed or (read_preset(args.settings) if args.settings else None)

@@ -86,7 +86,8 @@ class Report:
     def savings(self) -> list[dict[str, Any]]:
         """The share of CausalBridgeNet's cost that FAPR saves, both with the base."""
         lines = self.lines()
-        fapr = {line.mode: line.figures for line in lines if line.miss_route == "at its rate"}
+        usual = [line for line in lines if line.method == "fapr" and line.miss_route in (None, "at its rate")]
+        fapr = {line.mode: line.figures for line in usual}
         return [
             {"fapr": ours, "against": line.label, "mode": theirs, **_saved(fapr[ours], line)}
             for ours, theirs in MATCHES

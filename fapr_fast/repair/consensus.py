@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fapr_fast.bases.tuned import TunedCopy
 from fapr_fast.metrics import GROSS_MISS_DICE, MASK_THRESHOLD
+from fapr_fast.ops.backends import warn_once
 from fapr_fast.repair.method import Calibrated, Refined
 from fapr_fast.repair.reader import Reader, ReaderSize
 
@@ -48,8 +49,14 @@ class Consensus(Calibrated):
     def opinions(self, images: Tensor, output: "BaseOutput") -> Opinions:
         logits, presence = self.reader(images)
         second = F.interpolate(logits.float(), output.logits.shape[2:], mode="bilinear")
+        if second.requires_grad and not torch.compiler.is_compiling():
+            second.register_hook(self._warn_if_silent)
         first = (output if self.tuned_copy is None else self.tuned_copy(images)).logits.float()
         return Opinions(output.probability, first.clamp(-self.limit, self.limit), second, presence.float())
+
+    def _warn_if_silent(self, gradient: Tensor) -> None:
+        if self.share == 0:
+            warn_once('the reader has no vote, and so no gradient, before `fit`: in your own loop use preset="compact"')
 
     def candidate(self, opinions: Opinions, share: Tensor | float) -> tuple[Tensor, Tensor]:
         """The lesion's probability map, supposing that there is one, and the (N,) probability that there is."""

@@ -124,6 +124,13 @@ class FAPR(Method):
         repaired = self.repair.run(output.probability, output.features, missed)
         return Refined(repaired.states, repaired.gates, missed, self.rollback(output.probability, repaired.probability))
 
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, prefix = args[:2]
+        has_copy = any(name.startswith(f"{prefix}consensus.tuned_copy.") for name in state)
+        if has_copy and not self.has_specialists and self.consensus.tuned_copy is None:
+            self.consensus.tuned_copy = tuned.tuned_copy(self.base).train(self.training)
+        super()._load_from_state_dict(*args, **kwargs)
+
     def compile(self, **options: Any) -> None:
         """Compile the specialists, or the reader, in place. The base and the routing stay eager."""
         (self.repair if self.has_specialists else self.consensus.reader).compile(**options)

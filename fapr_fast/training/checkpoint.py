@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from fapr_fast.files import require_new_folder, staged_file, staged_folder
 from fapr_fast.runs import write_tensors
 from fapr_fast.training.history import TABLE, History, write_table
-from fapr_fast.training.recipe import Recipe
+from fapr_fast.training.recipe import stored_settings
 
 Tensors = Mapping[str, Tensor]
 
@@ -31,11 +30,20 @@ class Checkpoint:
         if not resume and self.folder.exists() and any(self.folder.iterdir()):
             raise FileExistsError(f"{self.folder} holds an unfinished run: pass --resume, or delete that folder")
 
+    def stored(self) -> dict[str, Any]:
+        """The identity of the run that is being resumed; empty for a new one."""
+        if self.finished:
+            return json.loads(self.record.read_bytes()).get("identity", {})
+        if not self.file.exists():
+            return {}
+        with self._opened() as file:
+            return json.loads(file.metadata()["notes"])["identity"]
+
     def begin(self, identity: dict[str, Any]) -> None:
         """`identity` holds all that decides the result. A run resumes only where it is unchanged."""
         self.identity = identity
         if self.finished:
-            self._require_same(json.loads(self.record.read_bytes()).get("identity", {}))
+            self._require_same(self.stored())
 
     def save(self, groups: Mapping[str, Tensors], history: History, scaler: Mapping[str, Any]) -> None:
         tensors = {f"{group}/{name}": value for group, members in groups.items() for name, value in members.items()}
@@ -47,14 +55,11 @@ class Checkpoint:
     def load(self) -> tuple[dict[str, dict[str, Tensor]], History, dict[str, Any]]:
         """What `save` was given."""
         groups: dict[str, dict[str, Tensor]] = {}
-        try:
-            with safetensors.safe_open(self.file, "pt") as file:
-                notes = json.loads(file.metadata()["notes"])
-                for key in file.keys():  # noqa: SIM118
-                    group, _, name = key.partition("/")
-                    groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{self.file} is damaged ({error}): delete its folder to start again") from error
+        with self._opened() as file:
+            notes = json.loads(file.metadata()["notes"])
+            for key in file.keys():  # noqa: SIM118
+                group, _, name = key.partition("/")
+                groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
         self._require_same(notes["identity"])
         return groups, notes["history"], notes["scaler"]
 
@@ -68,9 +73,16 @@ class Checkpoint:
         with suppress(OSError):  # it was never made, or the user put something there
             self.folder.rmdir()
 
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        try:
+            with safetensors.safe_open(self.file, "pt") as file:
+                yield file
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{self.file} is damaged ({error}): delete its folder to start again") from error
+
     def _require_same(self, saved: Mapping[str, Any]) -> None:
-        # A setting that a run does not name is newer than the run, and its default is how the run behaved.
-        saved = {**asdict(Recipe()), **saved}
+        saved = {**saved, **stored_settings(saved)}
         for name, value in json.loads(json.dumps(self.identity)).items():
             if saved.get(name) != value:
                 hashed = name in ("cases", "base")

@@ -1,6 +1,7 @@
 """Training the second reader, and setting the reader's share of the vote."""
 
 import math
+import warnings
 from collections.abc import Mapping
 
 import torch
@@ -11,6 +12,7 @@ from fapr_fast.bases.tuned import can_be_tuned, tuned_copy
 from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.losses import tversky
 from fapr_fast.training.dataset import Batch, Dataset, dice_of
+from fapr_fast.training.recipe import Recipe
 from fapr_fast.training.report import LESION_ALLOWANCE
 from fapr_fast.training.tasks import MethodTask
 
@@ -25,6 +27,11 @@ class ConsensusTask(MethodTask):
 
     model: FAPR
 
+    def __init__(self, model: FAPR, recipe: Recipe) -> None:
+        if unread := recipe.changed_for_specialists():
+            raise ValueError(f"the preset reader has no specialists, so {unread[0]} needs the preset compact or paper")
+        super().__init__(model, recipe)
+
     @property
     def shares(self) -> tuple[float, ...]:
         return SHARES if self.model.consensus.tuned_copy is None else SHARES_BESIDE_A_COPY
@@ -32,8 +39,23 @@ class ConsensusTask(MethodTask):
     def size_for(self, dataset: Dataset) -> None:
         """A few cases teach the reader little, but are enough to adapt what the base knows."""
         consensus, base = self.model.consensus, self.model.base
-        if consensus.tuned_copy is None and len(dataset.train) < self.recipe.tune_copy_below and can_be_tuned(base):
-            consensus.tuned_copy = tuned_copy(base)
+        if (
+            consensus.tuned_copy is not None
+            or len(dataset.train) >= self.recipe.tune_copy_below
+            or not can_be_tuned(base)
+        ):
+            return
+        copy, ((batch,),) = tuned_copy(base), dataset.steps([dataset.train[:1]])
+        try:
+            with dataset.session.autocast():
+                logits = copy.train()(batch.images).logits
+            logits.sum().backward()
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0][:120]
+            warnings.warn(f"fapr_fast: the reader learns alone, as no gradient passes the base: {cause}", stacklevel=3)
+            return
+        copy.zero_grad()
+        consensus.tuned_copy = copy.eval()
 
     def prepare(self, dataset: Dataset) -> None:
         consensus = self.model.consensus

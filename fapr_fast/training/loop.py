@@ -158,4 +158,7 @@ class Loop:
         self.best = groups.pop("best", {})
         moments = {int(index): state for index, state in groups.items()}
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
+        # Fused Adam pairs a weight with its moments by their place in memory, and the file holds them contiguous.
+        for weight, state in self.optimiser.state.items():
+            state.update({name: torch.empty_like(weight).copy_(state[name]) for name in ("exp_avg", "exp_avg_sq")})
         self.scaler.load_state_dict(scaler)

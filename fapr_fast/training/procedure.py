@@ -19,7 +19,7 @@ from fapr_fast.training.consensus import ConsensusTask
 from fapr_fast.training.dataset import Dataset, repeated
 from fapr_fast.training.history import write_history
 from fapr_fast.training.loop import Loop
-from fapr_fast.training.recipe import Recipe
+from fapr_fast.training.recipe import Recipe, stored_settings
 from fapr_fast.training.report import Report, describe_base, judge
 from fapr_fast.training.session import open_session
 from fapr_fast.training.tasks import FAPRTask, MethodTask
@@ -42,15 +42,18 @@ def fit(
     """
     if not isinstance(model, Method):
         raise TypeError(f"fit takes FAPR(base) or a baseline, got {type(model).__name__}")
-    recipe = Recipe.of({**model.recipe(), **settings})
-    task = _task_for(model)(model, recipe)
-    if any(weight.dtype != torch.float32 for weight in task.weights()):
-        raise TypeError('fit needs float32 weights: for mixed precision, pass precision="bf16" or "fp16"')
     if out is not None:
         runs.require_storable(model)
     elif resume:
         raise ValueError("resume needs `out`, the folder of the run to continue")
     checkpoint = None if out is None else Checkpoint(out, runs.RECORD, resume)
+    stored = checkpoint.stored() if checkpoint else {}
+    # A run goes on with the recipe that it began with, even if its preset has changed since.
+    resumed = stored_settings(stored) if stored.get("preset") == model.settings().get("preset") else {}
+    recipe = Recipe.of({**model.recipe(), **resumed, **settings})
+    task = _task_for(model)(model, recipe)
+    if any(weight.dtype != torch.float32 for weight in task.weights()):
+        raise TypeError('fit needs float32 weights: for mixed precision, pass precision="bf16" or "fp16"')
 
     with (
         _visiting(model, device) as chosen,

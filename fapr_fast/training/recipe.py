@@ -109,6 +109,11 @@ class Recipe:
             raise ValueError(f"unknown setting {min(unknown)!r}: choose from {', '.join(known)}")
         return cls(**settings)
 
+    def changed_for_specialists(self) -> list[str]:
+        """The settings of the specialists that do not have their defaults."""
+        names = [field.name for field in fields(self)]
+        return [name for name in names[names.index("replay_below") :] if getattr(self, name) != getattr(Recipe, name)]
+
     def rate_at(self, peak: float, progress: float) -> float:
         """A linear rise to `peak` and a cosine decay from it, as `progress` goes from 0 to 1."""
         final = min(self.final_learning_rate, peak)
@@ -117,16 +122,31 @@ class Recipe:
         return final + (peak - final) * (1 + math.cos(math.pi * (progress - self.warmup) / (1 - self.warmup))) / 2
 
 
+def stored_settings(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The recipe among a run's fields. A setting that is newer than the run has its default, as the run behaved."""
+    return {field.name: record.get(field.name, field.default) for field in fields(Recipe)} if record else {}
+
+
 def read_settings(path: str | Path) -> dict[str, Any]:
     """The settings in a TOML or JSON file. A run's run.json gives that run's recipe."""
-    path = Path(path)
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        settings = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid TOML or JSON: {error}") from error
-    if isinstance(settings, dict):
-        settings = settings.get("recipe", settings)
+    content = _read(Path(path))
+    settings = content.get("recipe", content)
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must map names of settings to values")
-    return settings
+    return stored_settings(settings) if "identity" in content else settings
+
+
+def read_preset(path: str | Path) -> str | None:
+    """The preset that the recipe in a run.json was for."""
+    return _read(Path(path)).get("identity", {}).get("preset")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        content = json.loads(text) if path.suffix.lower() == ".json" else tomllib.loads(text)
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid TOML or JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must map names of settings to values")
+    return content

@@ -13,6 +13,8 @@ from fapr_fast.training.history import History, kept_epoch
 
 # The most Dice that lesions may lose, however many normal scans the repair clears.
 LESION_ALLOWANCE = 0.01
+# With fewer groups, the whole 95% interval must lie above zero, whatever the recipe's confidence.
+FEW_GROUPS = 10
 
 
 @dataclass(frozen=True)
@@ -71,9 +73,10 @@ def judge(model: Method, dataset: Dataset, base_dice: Tensor, history: History) 
     before, after, count = base_dice[dataset.val].double(), dice[dataset.val].double(), len(dataset.val)
     groups = [dataset.cases[index].group for index in dataset.val]
     recipe = dataset.session.recipe
+    level = 2 * recipe.confidence - 1
     gain, required = (
-        metrics.paired_interval((after - before).numpy(), groups, recipe.seed, level)
-        for level in (0.95, 2 * recipe.confidence - 1)
+        metrics.paired_interval((after - before).numpy(), groups, recipe.seed, each)
+        for each in (0.95, level if len(set(groups)) >= FEW_GROUPS else max(level, 0.95))
     )
     lesion = torch.tensor(dataset.has_lesion)[dataset.val]
     lesion_gain = (after - before)[lesion].mean().item() if lesion.any() and not lesion.all() else None

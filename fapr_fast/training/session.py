@@ -1,5 +1,6 @@
 """Where a run trains, with which other processes, and what it tells the user."""
 
+import atexit
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -66,6 +67,7 @@ def open_session(recipe: Recipe, device: torch.device, progress: bool) -> Iterat
             stack.enter_context(torch.cuda.device(device))
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
             dist.init_process_group("nccl" if on_gpu else "gloo")
-            stack.callback(dist.destroy_process_group)
+            # Kept for later calls, since joining a second group under one torchrun can hang.
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         world = (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
         yield Session(recipe, device, progress, *world)

@@ -64,6 +64,8 @@ def test_savings_by_a_worked_example():
         row("fapr", "default", "taken", 90, 20, 40, (10, 5, 10)),
         row("causalbridgenet", "compiled", None, 100, 110, 44, (20, 500, 80)),
     ]
+    (without_routes,) = Report({"miss_rate": 0.1}, [*rows[:2], rows[2]._replace(miss_route=None), rows[4]]).savings()
+    assert without_routes["parameters"] == pytest.approx(0.1)
     (saving,) = Report({"miss_rate": 0.1}, rows).savings()
     assert [saving[name] for name in ("parameters", "macs", "latency_ms", "peak_bytes")] == pytest.approx(
         [0.1, 0.9, 0.5, 0.75]

@@ -39,7 +39,8 @@ def fitted(toy, tmp_path_factory):
 @pytest.fixture(scope="session")
 def quick_fit():
     def fit(model, cases, out=None, **settings):
-        return fapr.fit(model, cases, out, **{"epochs": 1, "router_epochs": 1, "device": "cpu", **settings})
+        router = {"router_epochs": 1} if hasattr(model, "miss_router") else {}
+        return fapr.fit(model, cases, out, **{"epochs": 1, **router, "device": "cpu", **settings})
 
     return fit
 

@@ -126,7 +126,7 @@ def test_a_frozen_base_runs_once_for_each_scan(toy, cases, quick_fit):
         {"seed": 42},
         {"warmup": 0.5},
         {"decoupled_decay": True},
-        {"epoch_scans": 30},
+        {"epoch_scans": 50},
     ],
     ids=str,
 )
@@ -209,6 +209,7 @@ def test_flags_override_a_settings_file_and_the_run_repeats_from_its_record(toy,
     assert main([*command, str(tmp_path / "first"), *flags]) == 0
     recipe = read_settings(tmp_path / "first" / "run.json")
     assert (recipe["epochs"], recipe["corruption"], recipe["rollback"]) == (1, 0.25, False)
+    del command[4:6]  # the record names the preset too
     assert main([*command, str(tmp_path / "again"), "--settings", str(tmp_path / "first" / "run.json")]) == 0
     assert len({runs.read_record(tmp_path / name)["weights_sha256"] for name in ("first", "again")}) == 1
 

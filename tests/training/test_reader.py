@@ -17,6 +17,7 @@ from fapr_fast.cost.flops import count_macs
 from fapr_fast.data import load_image, load_truth
 from fapr_fast.data.phantoms import write_phantoms
 from fapr_fast.export import export
+from fapr_fast.ops.backends import warn_once
 from fapr_fast.repair.consensus import Opinions
 from fapr_fast.training import Recipe, loop
 from fapr_fast.training.consensus import affordable_presence, proven_best
@@ -144,6 +145,29 @@ def test_with_few_cases_a_copy_of_the_base_learns_and_the_base_does_not(toy, cas
         plain = tuned(images).logits
     torch.testing.assert_close(tuned(images).logits, plain, atol=1e-4, rtol=0)
     torch.testing.assert_close(fapr.load(tmp_path / "run")(images).states, model(images).states, atol=1e-4, rtol=0)
+
+
+def test_a_base_that_passes_no_gradient_gets_no_copy(toy, cases, quick_fit, monkeypatch):
+    model = toy.reader_model()
+    monkeypatch.setattr(toy.Darkness, "forward", torch.no_grad()(toy.Darkness.forward))
+    with pytest.warns(UserWarning, match="the reader learns alone"):
+        quick_fit(model, cases, **toy.FROM_SCRATCH)
+    assert model.consensus.tuned_copy is None
+
+
+def test_a_new_model_takes_a_fitted_ones_state(toy, trained):
+    model, _, _, images, _ = trained
+    new = toy.reader_model().eval()
+    new.load_state_dict(model.state_dict())
+    torch.testing.assert_close(new(images).probability, model(images).probability, atol=1e-4, rtol=0)
+
+
+def test_what_only_specialists_can_do_is_not_ignored(toy, cases, quick_fit):
+    with pytest.raises(ValueError, match="corruption needs the preset compact"):
+        quick_fit(toy.reader_model(), cases, corruption=0)
+    warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match="no vote"):
+        toy.reader_model()(torch.rand(1, 1, 32, 32)).probability.sum().backward()
 
 
 def test_with_enough_cases_there_is_no_copy(toy, cases, quick_fit):

@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import torch
 
 from fapr_fast import runs
 from fapr_fast.cli import main
-from fapr_fast.training import loop, procedure, tasks
+from fapr_fast.training import loop, procedure, tasks, train_base
 
 # Kills the process as the second checkpoint is about to replace the first.
 KILLED = """
@@ -100,3 +101,23 @@ def test_a_non_finite_loss_keeps_the_checkpoint_for_the_same_job_only(toy, cases
     checkpoint.write_bytes(good[0][:100])
     with pytest.raises(ValueError, match="damaged"):
         quick_fit(toy.model(), cases, tmp_path / "run", epochs=2, resume=True)
+
+
+def test_a_base_resumes_to_the_same_weights(cases, same_weights, tmp_path, monkeypatch):
+    settings = {"size": 32, "options": {"widths": (16, 16, 16)}, "epochs": 3, "keep_best": False, "device": "cpu"}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt(patch, loop.Loop, "validate", 1)
+        train_base(cases, out=tmp_path / "base", **settings)
+    assert same_weights(
+        train_base(cases, out=tmp_path / "base", resume=True, **settings), train_base(cases, **settings)
+    )
+
+
+def test_a_run_keeps_its_preset_and_recipe_when_the_defaults_change(toy, table, tmp_path, capsys):
+    command = ["fit", str(table), "--base", toy.spec, "--epochs", "1", "--out", str(tmp_path / "run")]
+    assert main([*command, "--preset", "compact", "--set", "keep_best=true"]) == 0
+    record = runs.read_record(tmp_path / "run")
+    for newer in "keep_best", "warmup", "confidence":
+        del record["identity"][newer], record["recipe"][newer]
+    (tmp_path / "run" / "run.json").write_text(json.dumps(record))
+    assert main([*command, "--resume"]) == 0 and "already finished" in capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""Run by torchrun: fits with every sample routed to the miss stage on rank 0, and none on rank 1."""
+"""Run by torchrun: fits with every sample routed to the miss stage on rank 0, and none on rank 1; then a reader."""
 
 import os
 import sys
@@ -18,3 +18,7 @@ model = toy.model()
 settings = {"epochs": 2, "router_epochs": 1, "batch_size": 11, "replay_below": 0}
 fapr.fit(model, fapr.read_cases(table), folder / "run", device="cpu", **settings)
 save_file(model.state_dict(), folder / f"rank{rank}.safetensors")
+
+model = toy.reader_model()
+fapr.fit(model, fapr.read_cases(table), device="cpu", epochs=2, progress=False, **toy.FROM_SCRATCH)
+save_file(model.state_dict(), folder / f"reader{rank}.safetensors")

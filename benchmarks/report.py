@@ -32,6 +32,7 @@ def read(paths):
             groups[result["group"]][result["extra_info"]["implementation"]] = result["stats"] | result["extra_info"]
         for group, results in groups.items():
             work, _, workload = group.partition(" | ")
+            workload += ", AVX-512" * (run["machine_info"]["instruction_set"] == "avx512")
             if OURS in results and len(results) > 1:
                 works[work][workload] = results
     order = sorted(works, key=lambda work: FIRST.index(work) if work in FIRST else len(FIRST))

@@ -56,3 +56,31 @@ def test_image_to_mask(measure, preset, batch, implementation):
     # Ours answers to the plain module, and each peer to ours.
     expected = ours() if implementation in PEERS else PEERS["eager"](plain, [images])()
     assert_close(result[1], expected[1], 1e-4)
+
+
+class PlainReader(nn.Module):
+    """The default preset without input checks."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, images):
+        return self.model.run(images)[:2]
+
+
+@pytest.mark.parametrize("implementation", ["fapr_fast", *PEERS])
+def test_image_to_mask_with_the_reader(measure, implementation):
+    torch.manual_seed(0)
+    images = phantom(0, 256)[0][None]
+    model = fapr.FAPR(fapr.attach(settled_ukan(images))).eval()
+    model.consensus.share.fill_(0.5)
+    ours, plain = without_gradients(model, images), PlainReader(model).eval()
+
+    def build():
+        return PEERS[implementation](plain, [images]) if implementation in PEERS else ours
+
+    result = measure("U-KAN with FAPR, image to mask | reader, 1x256x256", implementation, build)
+    expected = ours() if implementation in PEERS else PEERS["eager"](plain, [images])()
+    # OpenVINO shrinks the scan without antialiasing.
+    assert_close(result[1], expected[1], 2e-2 if implementation == "OpenVINO" else 1e-4)

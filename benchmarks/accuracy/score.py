@@ -16,6 +16,7 @@ from torch import Tensor
 import fapr_fast as fapr
 from fapr_fast import data, metrics, runs
 from fapr_fast.ops.components import largest_component
+from fapr_fast.repair.consensus import SAVED_LOGIT_LIMIT
 
 BATCH = 4
 FOLDS = [f"fold{number}" for number in range(5)]
@@ -52,6 +53,10 @@ def masks_of(model, images: Tensor, free: bool) -> dict[str, Tensor]:
         maps["reader alone"] = opinions.second.sigmoid()
         maps["vote without the cut"] = opinions.first.lerp(opinions.second, consensus.share).sigmoid()
         maps["without the reader"] = consensus.candidate(opinions, 0)[0]
+        # The reader does not depend on the base, so this is the run that masks-only use would give at this share.
+        for name, saved in (("saved probabilities", opinions.prior), ("saved masks", opinions.prior.round())):
+            first = saved.logit().clamp(-SAVED_LOGIT_LIMIT, SAVED_LOGIT_LIMIT)
+            maps[name] = consensus.candidate(opinions._replace(first=first), consensus.share)[0]
     else:
         maps["before the verdict"] = model.refine(images, output).chosen()
     maps["run"] = maps["before the verdict" if model.accepted else "base"]

@@ -20,6 +20,7 @@ from fapr_fast.repair.consensus import SAVED_LOGIT_LIMIT
 
 BATCH = 4
 FOLDS = [f"fold{number}" for number in range(5)]
+TUNING_FOLDS = FOLDS[:3]  # the recipe was chosen on their validation cases
 Shift = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -117,6 +118,8 @@ def main(study: Path, out: Path) -> None:
         thresholded = [scores(study, f"{fold}-threshold")["before the verdict"] for fold in FOLDS]
         table = pd.concat([scores(study, fold).assign(threshold=t) for fold, t in zip(FOLDS, thresholded, strict=True)])
         results["cross-validation"] = summary(table)
+        tuned_on = pd.concat([pd.read_csv(study / f"{fold}.csv") for fold in TUNING_FOLDS]).query("split == 'val'")
+        results["cross-validation, untouched by tuning"] = summary(table[~table.group.isin(tuned_on.group)])
         results["cross-validation against"] = {
             name: [round(100 * end, 2) for end in metrics.paired_interval(table.run - table[name], table.group)]
             for name in ("threshold", "flip averaging", "largest component", "flip averaging, largest component")

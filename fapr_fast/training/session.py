@@ -68,6 +68,6 @@ def open_session(recipe: Recipe, device: torch.device, progress: bool) -> Iterat
         if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
             dist.init_process_group("nccl" if on_gpu else "gloo")
             # Kept for later calls, since joining a second group under one torchrun can hang.
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         world = (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
         yield Session(recipe, device, progress, *world)

@@ -5,10 +5,12 @@ import torch
 from torch import nn
 
 import fapr_fast as fapr
+from benchmarks.floors import peak_macs
 from benchmarks.peers import PEERS
 from benchmarks.test_repair import assert_close, floor_of, without_gradients
 from benchmarks.workloads import PlainRepair, open_repair
 from fapr_fast.bases import UKAN
+from fapr_fast.cost.flops import count_executed
 from fapr_fast.data.phantoms import phantom
 
 WORKLOADS = [("paper", 1), ("compact", 1)]
@@ -70,9 +72,10 @@ class PlainReader(nn.Module):
 
 
 @pytest.mark.parametrize("implementation", ["fapr_fast", *PEERS])
-def test_image_to_mask_with_the_reader(measure, implementation):
+@pytest.mark.parametrize(("batch", "side"), [(1, 256), (6, 400)])
+def test_image_to_mask_with_the_reader(measure, batch, side, implementation):
     torch.manual_seed(0)
-    images = phantom(0, 256)[0][None]
+    images = torch.stack([phantom(seed, side)[0] for seed in range(batch)])
     model = fapr.FAPR(fapr.attach(settled_ukan(images))).eval()
     model.consensus.share.fill_(0.5)
     ours, plain = without_gradients(model, images), PlainReader(model).eval()
@@ -80,7 +83,9 @@ def test_image_to_mask_with_the_reader(measure, implementation):
     def build():
         return PEERS[implementation](plain, [images]) if implementation in PEERS else ours
 
-    result = measure("U-KAN with FAPR, image to mask | reader, 1x256x256", implementation, build)
+    group = f"U-KAN with FAPR, image to mask | reader, {batch}x{side}x{side}"
+    floor = count_executed(model.consensus.reader, images).macs / peak_macs()
+    result = measure(group, implementation, build, floor_seconds=floor)
     expected = ours() if implementation in PEERS else PEERS["eager"](plain, [images])()
     # OpenVINO shrinks the scan without antialiasing.
     assert_close(result[1], expected[1], 2e-2 if implementation == "OpenVINO" else 1e-4)

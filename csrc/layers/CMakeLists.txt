@@ -2,8 +2,8 @@
 # function built for AVX-512 into code that must run without it.
 function(add_layers name)
   pybind11_add_module(${name} NO_EXTRAS
-    context.cpp convolution.cpp decode.cpp gated_update.cpp kan.cpp module.cpp norm.cpp stage.cpp upsample_conv.cpp
-    weight_gradient.cpp)
+    context.cpp convolution.cpp decode.cpp gated_update.cpp kan.cpp module.cpp norm.cpp stage.cpp transformer.cpp
+    upsample_conv.cpp weight_gradient.cpp)
   target_compile_definitions(${name} PRIVATE MODULE_NAME=${name})
   target_compile_options(${name} PRIVATE -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math -Wall ${ARGN})
   target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)

@@ -35,13 +35,15 @@ INLINE Vec gelu_slope(Vec x) {
   return x > 0 ? 1 - left : left;
 }
 
-INLINE Vec sigmoid(Vec x) {
-  Vec power = min(splat(120), max(splat(-120), x * -1.44269504f));
+// For powers from -120 to 120.
+INLINE Vec exp2(Vec power) {
   Vec rounded = power + 0x1.8p23f;  // leaves the nearest integer in the low bits
   Vec fraction = power - (rounded - 0x1.8p23f);
   Vec rest = polynomial(fraction, 1.00000007f, 0.69314697f, 0.24022120f, 0.055507133f, 0.0096755454f, 0.0013276484f);
-  return 1 / (1 + rest * Vec((Bits(rounded) + 127) << 23));
+  return rest * Vec((Bits(rounded) + 127) << 23);
 }
+
+INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp2(min(splat(120), max(splat(-120), x * -1.44269504f)))); }
 
 INLINE Vec uncertainty(Vec mask) { return 1 - 2 * abs(mask - 0.5f); }
 

@@ -7,6 +7,7 @@
 #include "gated_update.h"
 #include "kan.h"
 #include "stage.h"
+#include "transformer.h"
 #include "upsample_conv.h"
 
 namespace py = pybind11;
@@ -114,6 +115,14 @@ PYBIND11_MODULE(MODULE_NAME, module) {
 
   def("kan_round", [](View x, std::array<Elements, 6> w, View y, int threads) {
     kan_round(x, {fp32(w[0]), fp32(w[1]), fp32(w[2]), fp32(w[3]), fp32(w[4]), fp32(w[5])}, y, threads);
+  });
+
+  def("transformer_block", [](Elements x, Index samples, Index tokens, Index width, std::array<Elements, 14> weights,
+                              float eps, Elements y, int threads) {
+    auto branch = [](const Elements* w) {
+      return Branch{{fp32(w[0]), fp32(w[1])}, {fp32(w[2]), fp32(w[3])}, {fp32(w[4]), fp32(w[5])}, fp32(w[6])};
+    };
+    transformer_block(fp32(x), samples, tokens, width, branch(&weights[0]), branch(&weights[7]), eps, fp32(y), threads);
   });
 
   def("decode", [](std::vector<View> features, std::vector<Elements> parameters, std::vector<Index> widths,

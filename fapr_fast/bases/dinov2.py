@@ -4,6 +4,7 @@ Written out, because timm needs torchvision, which does not import beside every 
 """
 
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,38 +13,28 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fapr_fast.bases.preprocessing import PREPROCESSING
-from fapr_fast.ops.linear import linear
+from fapr_fast.ops.transformer_block import EPS, transformer_block
 
 PATCH = 14
-HEAD_WIDTH = 64
 REGISTERS = 4
 WEIGHTS = "model.safetensors"
-
-
-class Linear(nn.Linear):
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
 
 
 class Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(width, 1e-6), nn.LayerNorm(width, 1e-6)
-        self.attn = nn.ModuleDict({"qkv": Linear(width, 3 * width), "proj": Linear(width, width)})
-        self.mlp = nn.ModuleDict({"fc1": Linear(width, 4 * width), "fc2": Linear(4 * width, width)})
+        self.norm1, self.norm2 = nn.LayerNorm(width, EPS), nn.LayerNorm(width, EPS)
+        self.attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)})
+        self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, 4 * width), "fc2": nn.Linear(4 * width, width)})
         self.ls1, self.ls2 = (nn.ParameterDict({"gamma": torch.full((width,), 0.1)}) for _ in range(2))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        heads = self.attn["qkv"](self.norm1(tokens)).unflatten(2, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
-        attended = _attention(*heads.unbind()).transpose(1, 2).flatten(2)
-        tokens = torch.addcmul(tokens, self.ls1["gamma"], self.attn["proj"](attended))
-        return torch.addcmul(tokens, self.ls2["gamma"], self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.norm2(tokens)))))
+        attention = _branch(self.norm1, *self.attn.values(), gain=self.ls1["gamma"])
+        return transformer_block(tokens, attention, _branch(self.norm2, *self.mlp.values(), gain=self.ls2["gamma"]))
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    if query.is_cpu and query.requires_grad:  # the fused backward pass is several times slower there
-        return (query * HEAD_WIDTH**-0.5 @ key.transpose(2, 3)).softmax(3) @ value
-    return F.scaled_dot_product_attention(query, key, value)
+def _branch(*layers: Any, gain: Tensor) -> list[Tensor]:
+    return [*(tensor for layer in layers for tensor in (layer.weight, layer.bias)), gain]
 
 
 class DINOv2(nn.Module):

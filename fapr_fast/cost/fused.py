@@ -70,6 +70,11 @@ def _kan_round(x: Tensor, *weights: Tensor) -> int:
     return x.numel() * (5 * x.shape[1] + 9)
 
 
+def _transformer_block(tokens: Tensor, *branches: list[Tensor]) -> int:
+    """The four linear layers, then attention's two products."""
+    return tokens.numel() * (12 * tokens.shape[2] + 2 * tokens.shape[1])
+
+
 def _route(mask: Tensor, pooled: Tensor, layers: list[Tensor], *rest: Any) -> int:
     """The hidden layer, and one stage's logit."""
     return len(mask) * (layers[0].numel() + len(layers[0]))
@@ -93,6 +98,7 @@ MACS_OF: dict[str, Callable[..., int]] = {
     "kan_round": _kan_round,
     "route": _route,
     "stage": _stage,
+    "transformer_block": _transformer_block,
     "upsample_conv": _upsample_conv,
 }
 
@@ -101,10 +107,7 @@ def flop_formulas() -> dict[Any, Callable[..., int]]:
     """Additions to `torch.utils.flop_counter`: our ops, and oneDNN's packed ones."""
     # An op is registered when its module is first imported.
     ours = {getattr(torch.ops.fapr, op): _as_flops(macs) for op, macs in MACS_OF.items() if hasattr(torch.ops.fapr, op)}
-    packed = [torch.ops.aten.mkldnn_convolution, torch.ops.aten.mkldnn_linear]
-    if torch.backends.mkldnn.is_available():
-        packed.append(torch.ops.mkldnn._linear_pointwise)
-    return ours | dict.fromkeys(packed, _packed)
+    return ours | dict.fromkeys((torch.ops.aten.mkldnn_convolution, torch.ops.aten.mkldnn_linear), _packed)
 
 
 def is_opaque(op: Any) -> bool:

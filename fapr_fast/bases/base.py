@@ -34,6 +34,10 @@ class Base(nn.Module):
     def forward(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
         raise NotImplementedError
 
+    def mask_only(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
+        """`forward`, which may leave out the features."""
+        return self(images, prediction)
+
     def describe(self) -> str:
         raise NotImplementedError
 

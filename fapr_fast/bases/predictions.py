@@ -42,13 +42,16 @@ class PredictionsBase(Base):
         )
 
     def forward(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
-        if prediction is None:
-            raise ValueError("a masks-only base needs `prediction`, with shape (N, 1, H, W)")
-        maps = [4 * with_channels(images, 3) - 2]
+        output, maps = self.mask_only(images, prediction), [4 * with_channels(images, 3) - 2]
         for level in self.encoder:
             maps.append(level(maps[-1]))
+        return output._replace(features=tuple(maps[1:]))
+
+    def mask_only(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
+        if prediction is None:
+            raise ValueError("a masks-only base needs `prediction`, with shape (N, 1, H, W)")
         probability = prediction.to(images.dtype)
-        return BaseOutput(probability, logit(probability), tuple(maps[1:]))
+        return BaseOutput(probability, logit(probability), ())
 
     def trainable_parameters(self) -> list[nn.Parameter]:
         return list(self.parameters())

@@ -83,6 +83,7 @@ class FAPR(Method):
         if preset == READER:
             if for_specialists:
                 raise ValueError("architecture, miss_widths and ablation belong to the presets compact and paper")
+            self.reads_features = False
             self.consensus = Consensus(base, reader if isinstance(reader, ReaderSize) else ReaderSize(**reader or {}))
             if tuned_copy:
                 self.consensus.tuned_copy = tuned.tuned_copy(base)

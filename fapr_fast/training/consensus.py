@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -56,6 +57,15 @@ class ConsensusTask(MethodTask):
             return
         copy.zero_grad()
         consensus.tuned_copy = copy.eval()
+
+    @contextmanager
+    def sized_back_on_failure(self) -> Iterator[None]:
+        before = self.model.consensus.tuned_copy
+        try:
+            yield
+        except BaseException:
+            self.model.consensus.tuned_copy = before
+            raise
 
     def prepare(self, dataset: Dataset) -> None:
         consensus = self.model.consensus

@@ -57,6 +57,7 @@ def fit(
 
     with (
         _visiting(model, device) as chosen,
+        task.sized_back_on_failure(),
         open_session(recipe, chosen, progress) as session,
         closing(Dataset(session)) as dataset,
     ):
@@ -83,6 +84,7 @@ def fit(
         base_dice = session.averaged(dataset.survey(base, frozen and not recipe.augment and bool(task.weights())))
         session.say(describe_base(dataset, base_dice))
         examples = repeated(task.examples(dataset.train, base_dice), recipe.epoch_scans)
+        model.accepted = False  # so that a fit that is cut short leaves the base's masks, not half-trained ones
         history = Loop(task, dataset, examples, checkpoint).run() if task.weights() else []
         session.reseed(recipe.epochs + 1)
         with torch.no_grad():

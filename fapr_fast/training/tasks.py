@@ -1,6 +1,7 @@
 """How each kind of method is trained and calibrated."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -55,6 +56,10 @@ class MethodTask(Task):
 
     def size_for(self, dataset: Dataset) -> None:
         """Add any part of the model that depends on the cases."""
+
+    def sized_back_on_failure(self) -> AbstractContextManager[None]:
+        """Undo `size_for` if the block fails, since the next fit may have other cases or settings."""
+        return nullcontext()
 
     def examples(self, train: Sequence[int], base_dice: Tensor) -> list[int]:
         return list(train)

@@ -155,6 +155,24 @@ def test_a_base_that_passes_no_gradient_gets_no_copy(toy, cases, quick_fit, monk
     assert model.consensus.tuned_copy is None
 
 
+def test_an_interrupted_fit_leaves_the_bases_masks_and_no_copy(toy, cases, quick_fit, monkeypatch):
+    def interrupt(loop):
+        raise KeyboardInterrupt
+
+    model, images = toy.reader_model(), load_image(cases[0])[None]
+    monkeypatch.setattr(loop.Loop, "validate", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        quick_fit(model, cases, **toy.FROM_SCRATCH)
+    assert torch.equal(model(images).probability, model.unrepaired(images).probability)
+    assert model.consensus.tuned_copy is None
+
+
+def test_saved_predictions_need_no_pyramid(toy):
+    model = fapr.FAPR(PredictionsBase(32, (8, 8, 8)), reader=toy.TINY_READER)
+    images, prediction = torch.rand(2, 1, 1, 32, 32)
+    assert count_macs(model, images, prediction).executed == count_macs(model.consensus.reader, images).executed
+
+
 def test_a_new_model_takes_a_fitted_ones_state(toy, trained):
     model, _, _, images, _ = trained
     new = toy.reader_model().eval()

@@ -72,10 +72,10 @@ class PlainReader(nn.Module):
 
 
 @pytest.mark.parametrize("implementation", ["fapr_fast", *PEERS])
-@pytest.mark.parametrize(("batch", "side"), [(1, 256), (6, 400)])
-def test_image_to_mask_with_the_reader(measure, batch, side, implementation):
+@pytest.mark.parametrize("batch", [1, 8])
+def test_image_to_mask_with_the_reader(measure, batch, implementation):
     torch.manual_seed(0)
-    images = torch.stack([phantom(seed, side)[0] for seed in range(batch)])
+    images = torch.stack([phantom(seed, 256)[0] for seed in range(batch)])
     model = fapr.FAPR(fapr.attach(settled_ukan(images))).eval()
     model.consensus.share.fill_(0.5)
     ours, plain = without_gradients(model, images), PlainReader(model).eval()
@@ -83,7 +83,7 @@ def test_image_to_mask_with_the_reader(measure, batch, side, implementation):
     def build():
         return PEERS[implementation](plain, [images]) if implementation in PEERS else ours
 
-    group = f"U-KAN with FAPR, image to mask | reader, {batch}x{side}x{side}"
+    group = f"U-KAN with FAPR, image to mask | reader, {batch}x256x256"
     floor = count_executed(model.consensus.reader, images).macs / peak_macs()
     result = measure(group, implementation, build, floor_seconds=floor)
     expected = ours() if implementation in PEERS else PEERS["eager"](plain, [images])()

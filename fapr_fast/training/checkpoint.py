@@ -42,7 +42,7 @@ class Checkpoint:
     def begin(self, identity: dict[str, Any]) -> None:
         """`identity` holds all that decides the result. A run resumes only where it is unchanged."""
         self.identity = identity
-        if self.finished:
+        if self.finished or self.file.exists():
             self._require_same(self.stored())
 
     def save(self, groups: Mapping[str, Tensors], history: History, scaler: Mapping[str, Any]) -> None:
@@ -60,7 +60,6 @@ class Checkpoint:
             for key in file.keys():  # noqa: SIM118
                 group, _, name = key.partition("/")
                 groups.setdefault(group, {})[name] = file.get_tensor(key).clone()
-        self._require_same(notes["identity"])
         return groups, notes["history"], notes["scaler"]
 
     @contextmanager

@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
@@ -37,7 +36,7 @@ class ConsensusTask(MethodTask):
     def shares(self) -> tuple[float, ...]:
         return SHARES if self.model.consensus.tuned_copy is None else SHARES_BESIDE_A_COPY
 
-    def size_for(self, dataset: Dataset) -> None:
+    def size_for(self, dataset: Dataset) -> bool:
         """A few cases teach the reader little, but are enough to adapt what the base knows."""
         consensus, base = self.model.consensus, self.model.base
         if (
@@ -45,7 +44,7 @@ class ConsensusTask(MethodTask):
             or len(dataset.train) >= self.recipe.tune_copy_below
             or not can_be_tuned(base)
         ):
-            return
+            return False
         copy, ((batch,),) = tuned_copy(base), dataset.steps([dataset.train[:1]])
         try:
             with dataset.session.autocast():
@@ -54,18 +53,13 @@ class ConsensusTask(MethodTask):
         except RuntimeError as error:
             cause = str(error).partition("\n")[0][:120]
             warnings.warn(f"fapr_fast: the reader learns alone, as no gradient passes the base: {cause}", stacklevel=3)
-            return
+            return False
         copy.zero_grad()
         consensus.tuned_copy = copy.eval()
+        return True
 
-    @contextmanager
-    def sized_back_on_failure(self) -> Iterator[None]:
-        before = self.model.consensus.tuned_copy
-        try:
-            yield
-        except BaseException:
-            self.model.consensus.tuned_copy = before
-            raise
+    def size_back(self) -> None:
+        self.model.consensus.tuned_copy = None
 
     def prepare(self, dataset: Dataset) -> None:
         consensus = self.model.consensus

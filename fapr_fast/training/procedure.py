@@ -1,7 +1,7 @@
 """`fit`, from the cases to a judged and saved run."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -57,13 +57,14 @@ def fit(
 
     with (
         _visiting(model, device) as chosen,
-        task.sized_back_on_failure(),
         open_session(recipe, chosen, progress) as session,
         closing(Dataset(session)) as dataset,
+        ExitStack() as unless_judged,
     ):
         base, recipe = model.base, session.recipe
         dataset.read(cases, base.size, base.needs_prediction, recorded_splits(base))
-        task.size_for(dataset)
+        if task.size_for(dataset):  # after a failure, the next fit may have other cases or settings
+            unless_judged.callback(task.size_back)
         identity = {
             "method": model.name,
             **model.settings(),
@@ -76,6 +77,7 @@ def fit(
             checkpoint.begin(identity)
             if checkpoint.finished:
                 report = _reopen(model, checkpoint.out)
+                unless_judged.pop_all()
                 session.say(f"{out} is already finished.\n{report.verdict}")
                 return report
 
@@ -91,6 +93,7 @@ def fit(
             task.calibrate(dataset)
         report = judge(model, dataset, base_dice, history)
         model.accepted = report.accepted
+        unless_judged.pop_all()
 
         if checkpoint and session.rank == 0:
             with checkpoint.publishing() as folder:

@@ -1,7 +1,6 @@
 """How each kind of method is trained and calibrated."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -54,12 +53,12 @@ class MethodTask(Task):
         state = self.model.state_dict() if list(self.model.base.trainable_parameters()) else runs.own_state(self.model)
         return {f"model.{name}": value for name, value in state.items()}
 
-    def size_for(self, dataset: Dataset) -> None:
-        """Add any part of the model that depends on the cases."""
+    def size_for(self, dataset: Dataset) -> bool:
+        """Add any part of the model that depends on the cases, and say whether there was one."""
+        return False
 
-    def sized_back_on_failure(self) -> AbstractContextManager[None]:
-        """Undo `size_for` if the block fails, since the next fit may have other cases or settings."""
-        return nullcontext()
+    def size_back(self) -> None:
+        """Remove what `size_for` added."""
 
     def examples(self, train: Sequence[int], base_dice: Tensor) -> list[int]:
         return list(train)

@@ -167,6 +167,21 @@ def test_an_interrupted_fit_leaves_the_bases_masks_and_no_copy(toy, cases, quick
     assert model.consensus.tuned_copy is None
 
 
+def test_a_full_disk_does_not_cost_the_judged_model_its_copy(toy, cases, quick_fit, tmp_path, monkeypatch):
+    def write(*given, **details):
+        raise OSError("No space left on device")
+
+    model = toy.reader_model()
+    monkeypatch.setattr(runs, "write", write)
+    with pytest.raises(OSError, match="No space"):
+        quick_fit(model, cases, tmp_path / "run", **toy.FROM_SCRATCH)
+    assert model.consensus.tuned_copy is not None
+    model.accepted = True
+    with pytest.raises(ValueError, match="cannot resume"):
+        quick_fit(model, cases, tmp_path / "run", resume=True, seed=1, **toy.FROM_SCRATCH)
+    assert model.accepted and model.consensus.tuned_copy is not None
+
+
 def test_saved_predictions_need_no_pyramid(toy):
     model = fapr.FAPR(PredictionsBase(32, (8, 8, 8)), reader=toy.TINY_READER)
     images, prediction = torch.rand(2, 1, 1, 32, 32)

@@ -69,16 +69,17 @@ def masks_of(model, images: Tensor, free: bool) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def scores(study: Path, run: str, shift: str | None = None) -> pd.DataFrame:
-    """A row for each test case, and a column of Dice for each way to make its mask."""
+def scores(study: Path, run: str, shift: str | None = None, base: str | None = None) -> pd.DataFrame:
+    """A row for each test case, and a column of Dice for each way to make its mask. `base` replaces the run's."""
     weights = runs.read_record(study / "runs" / run)["weights_sha256"][:8]
-    kept = study / "scores" / f"{run} {weights} {shift or 'unchanged'}.csv"
+    kept = study / "scores" / f"{run} {weights} {shift or base or 'unchanged'}.csv"
     if not kept.exists():
         torch.manual_seed(0)
         table = {"normal": "cases", "zoomed": "zoomed"}.get(run, run.partition("-")[0])
         table = table if (study / f"{table}.csv").exists() else "fold0"
         cases = [case for case in fapr.read_cases(study / f"{table}.csv") if case.split == "test"]
         model, frames = fapr.load(study / "runs" / run), []
+        model.base = fapr.bases.open_base(study / base) if base else model.base
         for start in range(0, len(cases), BATCH):
             batch = cases[start : start + BATCH]
             images, truth = (torch.stack([*map(load, batch)]).float() for load in (data.load_image, data.load_truth))
@@ -126,6 +127,9 @@ def main(study: Path, out: Path) -> None:
         }
     for run in {"fold0", "normal"} & {*done}:
         results |= {f"{run}, {shift}": summary(scores(study, run, shift)) for shift in SHIFTS}
+    for run in {"fp32"} & {*done}:
+        retrained = sorted(path.parent.name for path in study.glob("base0-*/training.json"))
+        results |= {f"{run}, {base}": summary(scores(study, run, base=base)) for base in retrained}
     out.write_text(json.dumps(dict(sorted(results.items())), indent=1) + "\n")
 
 

@@ -9,10 +9,13 @@ mkdir -p runs
 
 fit() { fapr fit "$2.csv" --base "$3" --out "runs/$1" --resume "${@:4}"; }
 adamw=(--precision bf16 --set decoupled_decay=true --set weight_decay=0.01)
+unet=(--resume "${adamw[@]}" --arch unet --encoder tu-resnet18 --pretrained --epochs 26 --set warmup=0.3)
 
 for k in 1 2 3 4; do
-  fapr train-base "fold$k.csv" --out "base$k" --resume "${adamw[@]}" \
-    --arch unet --encoder tu-resnet18 --pretrained --epochs 26 --set warmup=0.3
+  fapr train-base "fold$k.csv" --out "base$k" "${unet[@]}"
+done
+for seed in 2981 3407 42; do
+  fapr train-base fold0.csv --out "base0-$seed" --seed "$seed" "${unet[@]}"
 done
 for k in 0 1 2 3 4; do
   fit "fold$k" "fold$k" "base$k"
@@ -21,6 +24,7 @@ done
 for seed in 3407 42; do
   fit "seed$seed" fold0 base0 --seed "$seed"
 done
+fit fp32 fold0 base0 --precision fp32
 fit normal cases base0
 fit zoomed zoomed base0
 

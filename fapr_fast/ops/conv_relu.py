@@ -1,5 +1,6 @@
 """Conv3x3-BatchNorm-ReLU in inference, which is most of the time that a frozen base takes on a CPU."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -17,6 +18,12 @@ def definition(x: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, residual
 def has_kernel(x: Tensor) -> bool:
     """On a GPU, cuDNN's convolution is the fast one."""
     return choose(x.device.type).backend == "cpu" and x.dtype in KERNEL_DTYPES and not in_reference_mode()
+
+
+def suits_fp32_kernel(*inputs: Tensor) -> bool:
+    """Whether a CPU kernel that has no gradient and no other precision can take these."""
+    in_fp32 = all(tensor.dtype == torch.float32 for tensor in inputs)
+    return has_kernel(inputs[0]) and in_fp32 and not needs_gradient(*inputs)
 
 
 def conv_relu(x: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, residual: Tensor | None = None) -> Tensor:

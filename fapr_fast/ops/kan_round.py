@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fapr_fast.ops.checks import check_companion, check_maps, needs_gradient
-from fapr_fast.ops.conv_relu import has_kernel
+from fapr_fast.ops.checks import check_companion, check_maps
+from fapr_fast.ops.conv_relu import suits_fp32_kernel
 from fapr_fast.ops.registry import Kernel
 
 SPLINES = 8
@@ -46,8 +46,7 @@ def kan_round(
     check_companion("scale", scale, (count,), x)
     check_companion("shift", shift, (count,), x)
     inputs = x, base, spline, scaler, filters, scale, shift
-    fused = has_kernel(x) and not needs_gradient(*inputs) and all(tensor.dtype == torch.float32 for tensor in inputs)
-    return (_forward if fused else definition)(*inputs)
+    return (_forward if suits_fp32_kernel(*inputs) else definition)(*inputs)
 
 
 _forward = Kernel(

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fapr_fast.ops.checks import autocast_dtype, check_float, check_parameters, needs_gradient
-from fapr_fast.ops.conv_relu import has_kernel
+from fapr_fast.ops.checks import autocast_dtype, check_float, check_parameters
+from fapr_fast.ops.conv_relu import suits_fp32_kernel
 from fapr_fast.ops.registry import Kernel
 
 HEAD_WIDTH = 64
@@ -46,9 +46,7 @@ def transformer_block(tokens: Tensor, attention: list[Tensor], mlp: list[Tensor]
     check_float("tokens", tokens)
     if tokens.dim() != 3 or tokens.shape[2] % HEAD_WIDTH:
         raise ValueError(f"tokens must have shape (N, T, a multiple of {HEAD_WIDTH}), got {tuple(tokens.shape)}")
-    inputs = tokens, *attention, *mlp
-    in_fp32 = autocast_dtype(tokens) is None and all(tensor.dtype == torch.float32 for tensor in inputs)
-    if not (has_kernel(tokens) and in_fp32) or needs_gradient(*inputs):
+    if autocast_dtype(tokens) is not None or not suits_fp32_kernel(tokens, *attention, *mlp):
         return definition(tokens, attention, mlp)
     for name, weights, shapes in zip(
         ("attention", "mlp"), (attention, mlp), branch_shapes(tokens.shape[2]), strict=True

@@ -83,7 +83,6 @@ class FAPR(Method):
         if preset == READER:
             if for_specialists:
                 raise ValueError("architecture, miss_widths and ablation belong to the presets compact and paper")
-            self.reads_features = False
             self.consensus = Consensus(base, reader if isinstance(reader, ReaderSize) else ReaderSize(**reader or {}))
             if tuned_copy:
                 self.consensus.tuned_copy = tuned.tuned_copy(base)
@@ -103,6 +102,9 @@ class FAPR(Method):
     @property
     def has_specialists(self) -> bool:
         return self.preset != READER
+
+    def reads_features(self) -> bool:
+        return self.has_specialists
 
     def settings(self) -> dict[str, Any]:
         if not self.has_specialists:

@@ -67,7 +67,6 @@ class Method(nn.Module):
     """
 
     name: ClassVar[str]
-    reads_features = True
     like: Tensor  # follows `.to()`, so that it has the model's dtype and device
 
     def __init__(self, base: "Base") -> None:
@@ -86,6 +85,9 @@ class Method(nn.Module):
     def recipe(self) -> Mapping[str, Any]:
         """Where this method's training departs from the defaults of `training.Recipe`."""
         return {}
+
+    def reads_features(self) -> bool:
+        return True
 
     def refine(self, images: Tensor, output: "BaseOutput") -> Refined:
         raise NotImplementedError
@@ -116,7 +118,7 @@ class Method(nn.Module):
     def run(self, images: Tensor, prediction: Tensor | None = None, repaired: bool = True) -> Result:
         """`forward` for inputs that are known to be good."""
         size, working = images.shape[2:], resize(images, self.base.size).to(self.like.dtype)
-        base = self.base if self.reads_features else self.base.mask_only
+        base = self.base if self.reads_features() else self.base.mask_only
         output = base(working, None if prediction is None else resize(prediction, self.base.size))
         refined = self.refine(working, output) if repaired else Refined((output.probability,))
         none = images.new_zeros(images.shape[0], dtype=torch.bool)

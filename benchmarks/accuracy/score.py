@@ -127,9 +127,10 @@ def main(study: Path, out: Path) -> None:
         }
     for run in {"fold0", "normal"} & {*done}:
         results |= {f"{run}, {shift}": summary(scores(study, run, shift)) for shift in SHIFTS}
-    for run in {"fp32"} & {*done}:
-        retrained = sorted(path.parent.name for path in study.glob("base0-*/training.json"))
-        results |= {f"{run}, {base}": summary(scores(study, run, base=base)) for base in retrained}
+    if "fp32" in done:
+        for base in (path.parent for path in study.glob("base0-*/training.json")):
+            validation = {"base_dice": pd.read_csv(base / "history.csv").val_dice.max()}
+            results[f"fp32, {base.name}"] = summary(scores(study, "fp32", base=base.name)) | {"validation": validation}
     out.write_text(json.dumps(dict(sorted(results.items())), indent=1) + "\n")
 
 

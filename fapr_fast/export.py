@@ -22,8 +22,8 @@ from fapr_fast.ops.backends import reference
 from fapr_fast.ops.moments import moments
 from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.method import Method
-from fapr_fast.repair.repair import Outcome, Repair
 from fapr_fast.repair.scans import carry_over, resize
+from fapr_fast.repair.specialists.repair import Outcome, Repair
 
 OUTPUTS = ("probability", "mask", "missed", "rolled_back")
 OPSET = 18

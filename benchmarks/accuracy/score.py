@@ -16,7 +16,7 @@ from torch import Tensor
 import fapr_fast as fapr
 from fapr_fast import data, metrics, runs
 from fapr_fast.ops.components import largest_component
-from fapr_fast.repair.consensus import SAVED_LOGIT_LIMIT
+from fapr_fast.repair.reader.vote import SAVED_LOGIT_LIMIT
 
 BATCH = 4
 FOLDS = [f"fold{number}" for number in range(5)]

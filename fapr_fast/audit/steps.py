@@ -14,8 +14,8 @@ from fapr_fast.data import Case, load_image, load_prediction, load_truth
 from fapr_fast.metrics import MASK_THRESHOLD
 from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.method import Method
-from fapr_fast.repair.repair import COMPLETE, RECOVER, SUPPRESS
 from fapr_fast.repair.scans import carry_over, resize
+from fapr_fast.repair.specialists.repair import COMPLETE, RECOVER, SUPPRESS
 
 FAPR_STAGES = {
     RECOVER: "gross-miss recovery",

@@ -2,10 +2,10 @@
 
 from fapr_fast.bases.attached import AttachedBase, attach
 from fapr_fast.bases.base import Base, BaseOutput
-from fapr_fast.bases.networks import ARCHITECTURES, Network, build_network, save_network
+from fapr_fast.bases.networks.folder import ARCHITECTURES, Network, build_network, save_network
+from fapr_fast.bases.networks.ukan import UKAN
 from fapr_fast.bases.predictions import PredictionsBase
 from fapr_fast.bases.storage import open_base, restore_base, store_base
-from fapr_fast.bases.ukan import UKAN
 
 __all__ = [
     "ARCHITECTURES",

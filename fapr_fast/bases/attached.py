@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fapr_fast.bases.base import Base, BaseOutput, SizeOption, level_size, size_text, working_size
-from fapr_fast.bases.fused_pass import FusedPass
-from fapr_fast.bases.head import KINDS
-from fapr_fast.bases.layout import resample
+from fapr_fast.bases.discovery.head import KINDS
+from fapr_fast.bases.discovery.layout import resample
+from fapr_fast.bases.discovery.taps import install_hooks, run_tapped
+from fapr_fast.bases.discovery.wiring import Wiring, first_weight, probe
+from fapr_fast.bases.fusion.fused_pass import FusedPass
 from fapr_fast.bases.preprocessing import Preprocess, preprocess_name, preprocessed, resolve_preprocess, with_channels
 from fapr_fast.bases.snapshot import frozen_copy, tensors_in
-from fapr_fast.bases.taps import install_hooks, run_tapped
-from fapr_fast.bases.wiring import Wiring, first_weight, probe
 from fapr_fast.ops.checks import autocast_dtype, check_count
 
 

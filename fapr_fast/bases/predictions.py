@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fapr_fast.bases.base import Base, BaseOutput, SizeOption, size_text
-from fapr_fast.bases.head import logit
+from fapr_fast.bases.discovery.head import logit
 from fapr_fast.bases.preprocessing import with_channels
 from fapr_fast.ops.checks import check_count
 from fapr_fast.ops.group_norm_gelu import group_norm_gelu

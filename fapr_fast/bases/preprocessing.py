@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fapr_fast.bases.ukan import published_preprocess
+from fapr_fast.bases.networks.ukan import published_preprocess
 
 Preprocess = Callable[[Tensor], Tensor]
 

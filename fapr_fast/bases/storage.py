@@ -13,7 +13,8 @@ from torch import nn
 
 from fapr_fast.bases.attached import AttachedBase, attach
 from fapr_fast.bases.base import Base
-from fapr_fast.bases.networks import (
+from fapr_fast.bases.discovery.wiring import Wiring, probe_inputs
+from fapr_fast.bases.networks.folder import (
     SMP_CLASS,
     attach_options,
     load_network,
@@ -22,11 +23,10 @@ from fapr_fast.bases.networks import (
     read_splits,
     save_weights,
 )
-from fapr_fast.bases.networks import WEIGHTS as NETWORK_WEIGHTS
+from fapr_fast.bases.networks.folder import WEIGHTS as NETWORK_WEIGHTS
 from fapr_fast.bases.predictions import PredictionsBase
 from fapr_fast.bases.preprocessing import resolve_preprocess
 from fapr_fast.bases.snapshot import frozen_copy
-from fapr_fast.bases.wiring import Wiring, probe_inputs
 from fapr_fast.data.case import Split
 
 PREDICTIONS = "predictions"

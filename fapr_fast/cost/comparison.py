@@ -23,7 +23,7 @@ from fapr_fast.ops.backends import reference
 from fapr_fast.ops.checks import check_count
 from fapr_fast.repair.fapr import FAPR, READER
 from fapr_fast.repair.method import Method, Refined
-from fapr_fast.repair.miss_router import NEVER
+from fapr_fast.repair.specialists.miss_router import NEVER
 
 METHODS = (FAPR.name, *baselines.METHODS)
 PAPER_SIZE = 256

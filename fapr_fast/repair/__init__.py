@@ -1,6 +1,6 @@
 """The repair network."""
 
-from fapr_fast.repair.architecture import PRESETS, Architecture
-from fapr_fast.repair.repair import Repair, RepairResult, Step
+from fapr_fast.repair.specialists.architecture import PRESETS, Architecture
+from fapr_fast.repair.specialists.repair import Repair, RepairResult, Step
 
 __all__ = ["PRESETS", "Architecture", "Repair", "RepairResult", "Step"]

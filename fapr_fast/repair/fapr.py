@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from fapr_fast.bases import tuned
 from fapr_fast.ops.checks import check_count
-from fapr_fast.repair.ablations import AblatedRepair
-from fapr_fast.repair.architecture import Architecture
-from fapr_fast.repair.consensus import Consensus
 from fapr_fast.repair.method import Method, Refined
-from fapr_fast.repair.miss_router import MissRouter
-from fapr_fast.repair.reader import ReaderSize
-from fapr_fast.repair.repair import Repair
-from fapr_fast.repair.rollback import Rollback
+from fapr_fast.repair.reader import tuned
+from fapr_fast.repair.reader.network import ReaderSize
+from fapr_fast.repair.reader.vote import Consensus
+from fapr_fast.repair.specialists.ablations import AblatedRepair
+from fapr_fast.repair.specialists.architecture import Architecture
+from fapr_fast.repair.specialists.miss_router import MissRouter
+from fapr_fast.repair.specialists.repair import Repair
+from fapr_fast.repair.specialists.rollback import Rollback
 
 if TYPE_CHECKING:
     from fapr_fast.bases import Base, BaseOutput

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fapr_fast import bases
-from fapr_fast.bases.networks import TRAINING_RECORD, WEIGHTS, load_weights
+from fapr_fast.bases.networks.folder import TRAINING_RECORD, WEIGHTS, load_weights
 from fapr_fast.data import Case
 from fapr_fast.devices import choose_device
 from fapr_fast.ops.checks import check_count

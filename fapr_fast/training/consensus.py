@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fapr_fast.bases.tuned import can_be_tuned, tuned_copy
 from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.losses import tversky
+from fapr_fast.repair.reader.tuned import can_be_tuned, tuned_copy
 from fapr_fast.training.dataset import Batch, Dataset, dice_of
 from fapr_fast.training.recipe import Recipe
 from fapr_fast.training.report import LESION_ALLOWANCE

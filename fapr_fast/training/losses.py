@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fapr_fast.repair import Repair, RepairResult
 from fapr_fast.repair.losses import balanced_bce, tversky
-from fapr_fast.repair.repair import SUPPRESS
+from fapr_fast.repair.specialists.repair import SUPPRESS
 from fapr_fast.training.recipe import Recipe
 
 TERMS = ("candidate", "state", "final", "gate", "router", "preservation", "sparsity")

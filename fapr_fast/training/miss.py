@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fapr_fast import metrics, ops
 from fapr_fast.repair.losses import balanced_bce
-from fapr_fast.repair.miss_router import NEVER, MissRouter
+from fapr_fast.repair.specialists.miss_router import NEVER, MissRouter
 from fapr_fast.training.dataset import Batch, Dataset, as_saved, shuffled
 from fapr_fast.training.recipe import Recipe
 

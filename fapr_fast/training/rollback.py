@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fapr_fast.repair.rollback import DEPTH, TREES, Rollback
+from fapr_fast.repair.specialists.rollback import DEPTH, TREES, Rollback
 
 MAX_SHARE = 0.05
 LEAST_WEIGHT = 1e-3

@@ -17,7 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.workloads import repair_inputs
-from fapr_fast.repair.tail_router import TailRouter
+from fapr_fast.repair.specialists.tail_router import TailRouter
 from fapr_kernels import screen
 from tests.ops.calls import CALLS, decode_call
 from tests.ops.oracle import differentiate, on_tensors

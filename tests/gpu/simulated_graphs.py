@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fapr_fast.repair.compiled import Compiled
+from fapr_fast.repair.specialists.compiled import Compiled
 from tests.ops.oracle import on_tensors, tensors
 
 
@@ -47,5 +47,5 @@ def simulate_graphs(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
-    monkeypatch.setattr("fapr_fast.repair.graphs._capture_stream", lambda device: stream)
+    monkeypatch.setattr("fapr_fast.repair.specialists.graphs._capture_stream", lambda device: stream)
     monkeypatch.setattr(Compiled, "__call__", lambda self, *arguments: self.graphs(*arguments))

@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 
 from benchmarks.workloads import PYRAMIDS, PlainRepair, open_repair, repair_inputs
 from fapr_fast import Architecture, Repair
-from fapr_fast.repair.graphs import MAX_GRAPHS
+from fapr_fast.repair.specialists.graphs import MAX_GRAPHS
 from tests.gpu.simulated_graphs import simulate_graphs
 from tests.ops.oracle import (  # noqa: F401
     TOLERANCES,

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fapr_fast as fapr
-from fapr_fast.repair.ablations import ABLATIONS, AblatedRepair
+from fapr_fast.repair.specialists.ablations import ABLATIONS, AblatedRepair
 from fapr_fast.training import Recipe
 from fapr_fast.training.losses import map_loss, repair_losses
 

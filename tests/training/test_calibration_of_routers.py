@@ -7,9 +7,9 @@ import torch
 from sklearn.metrics import f1_score, precision_score
 
 from fapr_fast.data import load_truth
-from fapr_fast.repair.miss_router import NEVER
-from fapr_fast.repair.rollback import FAMILIES
 from fapr_fast.repair.scans import resize
+from fapr_fast.repair.specialists.miss_router import NEVER
+from fapr_fast.repair.specialists.rollback import FAMILIES
 from fapr_fast.training import Recipe
 from fapr_fast.training.augment import augmented
 from fapr_fast.training.dataset import Batch, Dataset

@@ -9,7 +9,7 @@ import fapr_fast as fapr
 from fapr_fast.bases import PredictionsBase
 from fapr_fast.data.phantoms import phantom
 from fapr_fast.repair.fapr import MISS_WIDTHS
-from fapr_fast.repair.miss_router import MissRouter
+from fapr_fast.repair.specialists.miss_router import MissRouter
 
 
 def scans(count=4, size=32):

@@ -11,14 +11,14 @@ from safetensors.torch import save_file
 import fapr_fast as fapr
 from fapr_fast import runs
 from fapr_fast.bases import PredictionsBase, build_network, open_base, save_network
-from fapr_fast.bases.dinov2 import DINOv2
 from fapr_fast.cli import main
 from fapr_fast.cost.flops import count_macs
 from fapr_fast.data import load_image, load_truth
 from fapr_fast.data.phantoms import write_phantoms
 from fapr_fast.export import export
 from fapr_fast.ops.backends import warn_once
-from fapr_fast.repair.consensus import Opinions
+from fapr_fast.repair.reader.dinov2 import DINOv2
+from fapr_fast.repair.reader.vote import Opinions
 from fapr_fast.training import Recipe, loop
 from fapr_fast.training.consensus import affordable_presence, proven_best
 

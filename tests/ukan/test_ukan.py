@@ -8,7 +8,7 @@ from scipy.interpolate import BSpline
 from torch import nn
 
 import fapr_fast as fapr
-from fapr_fast.bases.ukan import UKAN, published_preprocess
+from fapr_fast.bases.networks.ukan import UKAN, published_preprocess
 from fapr_fast.cost import count_executed
 from fapr_fast.ops import kan_round
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from fapr_fast.repair.architecture import Architecture
+from fapr_fast.repair.specialists.architecture import Architecture
 
 
 class Level(nn.Module):

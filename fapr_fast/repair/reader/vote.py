@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fapr_fast.bases.tuned import TunedCopy
 from fapr_fast.metrics import GROSS_MISS_DICE, MASK_THRESHOLD
 from fapr_fast.ops.backends import warn_once
 from fapr_fast.repair.method import Calibrated, Refined
-from fapr_fast.repair.reader import Reader, ReaderSize
+from fapr_fast.repair.reader.network import Reader, ReaderSize
+from fapr_fast.repair.reader.tuned import TunedCopy
 
 if TYPE_CHECKING:
     from fapr_fast.bases import Base, BaseOutput

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from fapr_fast.ops.stage import StageMaps, stage
-from fapr_fast.repair.architecture import Architecture
-from fapr_fast.repair.decoder import Decoder
+from fapr_fast.repair.specialists.architecture import Architecture
+from fapr_fast.repair.specialists.decoder import Decoder
 
 # An untrained pixel gate opens by under 2%, so an untrained repair leaves the mask almost as it is.
 CLOSED_GATE_LOGIT = -4.0

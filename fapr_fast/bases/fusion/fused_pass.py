@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fapr_fast.bases.fusion import fuse
-from fapr_fast.bases.program import Program, Recording
+from fapr_fast.bases.fusion.program import Program, Recording
+from fapr_fast.bases.fusion.rewrite import fuse
 from fapr_fast.ops.backends import warn_once
 from fapr_fast.ops.checks import autocast_dtype
 from fapr_fast.ops.conv_relu import has_kernel

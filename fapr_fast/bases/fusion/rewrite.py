@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fapr_fast.bases.folding import fold_batch_norm
-from fapr_fast.bases.program import Call
+from fapr_fast.bases.fusion.folding import fold_batch_norm
+from fapr_fast.bases.fusion.program import Call
 from fapr_fast.ops.conv_relu import conv_relu
 
 ADDS = (torch.add, Tensor.add, Tensor.add_)

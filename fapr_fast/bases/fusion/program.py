@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fapr_fast.bases.discovery.taps import function_place
 from fapr_fast.bases.snapshot import tensors_in
-from fapr_fast.bases.taps import function_place
 
 # These hand a tensor's values to Python, whose branches a recording cannot follow.
 READS_VALUES = {"bool()", "int()", "float()", "index()", "item()", "tolist()", "numpy()", "array()", "equal()"}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fapr_fast.bases.layout import Layout
+from fapr_fast.bases.discovery.layout import Layout
 from fapr_fast.bases.snapshot import tensors_in
 from fapr_fast.ops.backends import reference
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fapr_fast.ops.stage import StageMaps
-from fapr_fast.repair.architecture import Architecture
-from fapr_fast.repair.repair import COMPLETE, RECOVER, SUPPRESS, Outcome, Repair, RepairResult, Step
+from fapr_fast.repair.specialists.architecture import Architecture
+from fapr_fast.repair.specialists.repair import COMPLETE, RECOVER, SUPPRESS, Outcome, Repair, RepairResult, Step
 
 # Each ablation, and the specialist that it leaves out.
 ABLATIONS = {

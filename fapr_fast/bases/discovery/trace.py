@@ -13,8 +13,8 @@ from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fapr_fast.bases.discovery.taps import INPUT, Site, arguments_of, function_place, may_be_maps
 from fapr_fast.bases.snapshot import tensors_in
-from fapr_fast.bases.taps import INPUT, Site, arguments_of, function_place, may_be_maps
 from fapr_fast.ops.backends import reference
 
 CHANNELS_FIRST = {"conv2d()", "conv_transpose2d()", "batch_norm()", "group_norm()", "instance_norm()"}

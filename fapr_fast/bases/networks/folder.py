@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from fapr_fast.bases.base import SizeOption, working_size
+from fapr_fast.bases.networks.ukan import UKAN
 from fapr_fast.bases.preprocessing import resolve_preprocess, with_channels
-from fapr_fast.bases.ukan import UKAN
 from fapr_fast.data.case import SPLIT_SPELLINGS, Split
 from fapr_fast.extras import require
 from fapr_fast.ops.checks import check_count

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from fapr_fast.bases.base import Size, size_text
-from fapr_fast.bases.head import Head, choose_head
+from fapr_fast.bases.discovery.head import Head, choose_head
+from fapr_fast.bases.discovery.pyramid import find_taps, named_taps
+from fapr_fast.bases.discovery.taps import Tap
+from fapr_fast.bases.discovery.trace import Trace
 from fapr_fast.bases.preprocessing import Preprocess, preprocessed
-from fapr_fast.bases.pyramid import find_taps, named_taps
 from fapr_fast.bases.snapshot import tensors_in
-from fapr_fast.bases.taps import Tap
-from fapr_fast.bases.trace import Trace
 
 # Two images, so that the batch axis shows.
 PROBE_BATCH = 2

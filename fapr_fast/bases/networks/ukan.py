@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fapr_fast.bases.ukan_layers import ConvPair, KANBlock, KANLinear, PatchEmbedding, to_maps, to_tokens
+from fapr_fast.bases.networks.ukan_layers import ConvPair, KANBlock, KANLinear, PatchEmbedding, to_maps, to_tokens
 from fapr_fast.ops.checks import check_count, check_maps
 
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fapr_fast.bases.dinov2 import PATCH, REGISTERS, DINOv2
 from fapr_fast.bases.predictions import ConvUnit
 from fapr_fast.bases.preprocessing import with_channels
 from fapr_fast.ops.checks import check_count
 from fapr_fast.ops.transformer_block import HEAD_WIDTH
+from fapr_fast.repair.reader.dinov2 import PATCH, REGISTERS, DINOv2
 from fapr_fast.repair.scans import resize
 
 TAPS = 4

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fapr_fast.bases.base import Size, size_text
-from fapr_fast.bases.layout import PATCH_SIZES
-from fapr_fast.bases.trace import LAYERS, Trace, Value, ancestors
+from fapr_fast.bases.discovery.layout import PATCH_SIZES
+from fapr_fast.bases.discovery.trace import LAYERS, Trace, Value, ancestors
 
 KINDS = {"logits": "logits", "probability": "probability", "probabilities": "probability"}
 MAIN_KEYS = ("[out]", "[logits]", "[output]", "[main]", "[pred]", "[seg]", "[mask]")

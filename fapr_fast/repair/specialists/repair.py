@@ -12,12 +12,12 @@ from fapr_fast.ops.checks import check_count
 from fapr_fast.ops.decode import decode
 from fapr_fast.ops.moments import moments
 from fapr_fast.ops.stage import StageMaps
-from fapr_fast.repair.architecture import Architecture, resolve
-from fapr_fast.repair.compiled import Compiled
-from fapr_fast.repair.graphs import Method
-from fapr_fast.repair.inputs import check_shapes, with_checked_values
-from fapr_fast.repair.specialist import Specialist
-from fapr_fast.repair.tail_router import TailRouter
+from fapr_fast.repair.specialists.architecture import Architecture, resolve
+from fapr_fast.repair.specialists.compiled import Compiled
+from fapr_fast.repair.specialists.graphs import Method
+from fapr_fast.repair.specialists.inputs import check_shapes, with_checked_values
+from fapr_fast.repair.specialists.specialist import Specialist
+from fapr_fast.repair.specialists.tail_router import TailRouter
 
 RECOVER, COMPLETE, SUPPRESS = "recover", "complete", "suppress"
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fapr_fast.bases.folding import fold_batch_norm
+from fapr_fast.bases.fusion.folding import fold_batch_norm
 from fapr_fast.ops.checks import autocast_dtype
 from fapr_fast.ops.conv_relu import conv_relu, has_kernel
 from fapr_fast.ops.kan_round import KNOT_STEP, SPLINES, kan_linear, kan_round

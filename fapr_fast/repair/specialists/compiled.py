@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fapr_fast.repair.graphs import Graphs, Method
+from fapr_fast.repair.specialists.graphs import Graphs, Method
 
 
 class Compiled:

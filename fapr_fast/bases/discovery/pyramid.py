@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fapr_fast.bases.base import Size, level_size
-from fapr_fast.bases.layout import Layout, find_layout
-from fapr_fast.bases.taps import FUNCTION, INPUT, Site, Tap
-from fapr_fast.bases.trace import Trace, Value, ancestors
+from fapr_fast.bases.discovery.layout import Layout, find_layout
+from fapr_fast.bases.discovery.taps import FUNCTION, INPUT, Site, Tap
+from fapr_fast.bases.discovery.trace import Trace, Value, ancestors
 
 MIN_LEVELS, MAX_LEVELS = 3, 6
 IMAGE_CHANNELS = 3  # this few channels are usually a resized image or a side output

@@ -1,0 +1,1 @@
+"""Finding the mask and the taps inside a model."""

@@ -1,0 +1,1 @@
+"""Rewriting a frozen network onto our kernels."""

@@ -1,0 +1,1 @@
+"""U-KAN, and the networks that `train-base` builds."""

@@ -1,0 +1,1 @@
+"""The default method: a second reader that votes with the base."""

@@ -13,8 +13,8 @@ from fapr_fast.repair.losses import tversky
 from fapr_fast.repair.reader.tuned import can_be_tuned, tuned_copy
 from fapr_fast.training.dataset import Batch, Dataset, dice_of
 from fapr_fast.training.recipe import Recipe
-from fapr_fast.training.report import LESION_ALLOWANCE
 from fapr_fast.training.tasks import MethodTask
+from fapr_fast.training.verdict import LESION_ALLOWANCE
 
 # The first is the usual one: another has to prove itself against it.
 SHARES = (0.5, 0.3, 0.4, 0.6, 0.7, 0.8, 0.9)

@@ -20,9 +20,9 @@ from fapr_fast.training.dataset import Dataset, repeated
 from fapr_fast.training.history import write_history
 from fapr_fast.training.loop import Loop
 from fapr_fast.training.recipe import Recipe, stored_settings
-from fapr_fast.training.report import Report, describe_base, judge
 from fapr_fast.training.session import open_session
 from fapr_fast.training.tasks import FAPRTask, MethodTask
+from fapr_fast.training.verdict import Report, describe_base, judge
 
 
 def fit(

@@ -6,7 +6,7 @@ import torch
 from fapr_fast.repair.method import Refined
 from fapr_fast.training import Recipe
 from fapr_fast.training.dataset import Batch
-from fapr_fast.training.report import judge
+from fapr_fast.training.verdict import judge
 
 
 def verdict(gains, normal=0, **settings):

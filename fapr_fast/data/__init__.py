@@ -7,6 +7,7 @@ from fapr_fast.data.images import image_size, load_image
 from fapr_fast.data.masks import load_truth
 from fapr_fast.data.predictions import load_prediction, with_predictions
 from fapr_fast.data.sources import read_cases
+from fapr_fast.data.spacing import spacing_of
 from fapr_fast.data.splits import assign_splits, require_trainable
 from fapr_fast.data.table import spreadsheet_text
 
@@ -23,6 +24,7 @@ __all__ = [
     "phantoms",
     "read_cases",
     "require_trainable",
+    "spacing_of",
     "spreadsheet_text",
     "with_predictions",
 ]

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from fapr_fast.data.frames import Header, decoding, require_within_limit
+from fapr_fast.data.frames import Header, Spacing, decoding, require_within_limit
 from fapr_fast.extras import require
 
 SUFFIXES = frozenset({".dcm", ".dicom", ".ima"})
+
+_PLANE, _CENTIMETRES = 1, 3  # the standard's codes for a region's format and unit
 
 
 def is_dicom(path: Path) -> bool:
@@ -35,6 +37,23 @@ def header(path: Path) -> Header:
         tags = _tags(path)
         encoding = f"DICOM {tags.PhotometricInterpretation} {tags.BitsStored}-bit"
         return Header((tags.Rows, tags.Columns), int(tags.get("NumberOfFrames") or 1), encoding)
+
+
+def spacings(path: Path) -> list[Spacing]:
+    """Every spacing that the file states: its own, and those of the ultrasound regions that show a plane."""
+    with decoding(path):
+        tags = _tags(path)
+        groups = tags.get("SharedFunctionalGroupsSequence", [])
+        holders = [tags, *(measures for group in groups for measures in group.get("PixelMeasuresSequence", []))]
+        stated = [holder.PixelSpacing for holder in holders if holder.get("PixelSpacing")]
+        for region in tags.get("SequenceOfUltrasoundRegions", []):
+            units = region.get("PhysicalUnitsXDirection"), region.get("PhysicalUnitsYDirection")
+            if region.get("RegionSpatialFormat", _PLANE) != _PLANE or units != (_CENTIMETRES, _CENTIMETRES):
+                continue
+            if region.get("RegionLocationMaxX1", 0) > tags.Columns or region.get("RegionLocationMaxY1", 0) > tags.Rows:
+                return []  # the picture was shrunk or cropped after it was calibrated
+            stated.append((10 * abs(region.PhysicalDeltaY), 10 * abs(region.PhysicalDeltaX)))
+        return [(float(row), float(column)) for row, column in stated]
 
 
 def pixels(path: Path, frame: int | None) -> tuple[np.ndarray, float]:

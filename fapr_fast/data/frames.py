@@ -8,6 +8,7 @@ from typing import NamedTuple
 MAX_PIXELS = 64_000_000
 
 Size = tuple[int, int]  # height, width
+Spacing = tuple[float, float]  # millimetres between rows, and between columns
 
 # What the loaders raise for a fault in one case's files, which need not stop the other cases.
 FILE_FAULTS = (ValueError, FileNotFoundError)

@@ -1,0 +1,34 @@
+"""How many millimetres a pixel spans."""
+
+import math
+import re
+
+from fapr_fast.data import dicom
+from fapr_fast.data.case import Case
+from fapr_fast.data.frames import FILE_FAULTS, Spacing
+
+# A decimal comma is sure only after a lone zero: "1,2" could be two numbers.
+_LENGTH = r"(0,\d+|(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(?:mm)?"
+_CELL = re.compile(rf"[\[(]?\s*{_LENGTH}(?:(?:\s*[x\u00d7;\\]\s*|,?\s+|,(?=\d*\.))\s*{_LENGTH})?\s*[\])]?", re.I)
+
+
+def spacing_of(case: Case) -> Spacing | None:
+    """Millimetres from one row to the next and from one column to the next, or None where that is not certain.
+
+    The `spacing` column outranks the file's DICOM tags.
+    """
+    if cell := case.metadata.get("spacing", "").strip():
+        match = _CELL.fullmatch(cell)
+        lengths = [float(text.replace(",", ".")) for text in match.groups() if text] if match else []
+        stated = [(lengths[0], lengths[-1])] if lengths else []
+    else:
+        try:
+            stated = dicom.spacings(case.image) if dicom.is_dicom(case.image) else []
+        except FILE_FAULTS:
+            return None
+    agreed = all(
+        0 < length < math.inf and math.isclose(length, first, rel_tol=0.01)
+        for spacing in stated
+        for length, first in zip(spacing, stated[0], strict=True)
+    )
+    return stated[0] if stated and agreed else None

@@ -50,7 +50,7 @@ def write(model: Method, folder: Path, cases: Iterable[Case] = (), **details: An
         "format": FORMAT,
         "method": model.name,
         "settings": model.settings(),
-        "base": bases.store_base(model.base, folder),
+        "base": bases.store_base(model.base, folder, model.reads_features()),
         "weights_sha256": _sha256(folder / WEIGHTS),
         **details,
         "cases": {case.name: case.split for case in cases if case.split in ("train", "val")},

@@ -32,7 +32,9 @@ class AttachedBase(Base):
         # How to build the network again, for one that came from a folder.
         self.config: dict[str, Any] | None = None
         # A network with its own pyramid has its own fast path, and a recording holds for one size only.
-        self._fused = FusedPass() if fuse and wiring.taps and self.size else None
+        fuses = fuse and self.size and not wiring.has_own_pyramid
+        # One pass with the features and one without. Each is built when it is first used.
+        self._fused = {True: FusedPass(), False: FusedPass()} if fuses else {}
         install_hooks(network, wiring.taps)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -44,8 +46,8 @@ class AttachedBase(Base):
         super()._load_from_state_dict(*args, **kwargs)
 
     def _drop_fused(self) -> None:
-        if self._fused is not None:
-            self._fused.clear()
+        for fused in self._fused.values():
+            fused.clear()
 
     def train(self, mode: bool = True) -> Self:
         # Not passed on to the network, whose BatchNorm statistics must stay as they are.
@@ -56,19 +58,24 @@ class AttachedBase(Base):
     def forward(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
         return self.outputs(images)
 
-    def outputs(self, images: Tensor) -> BaseOutput:
-        size = images.shape[2], images.shape[3]
-        sizes = [level_size(size, level + 1) for level in range(len(self.channels))]
+    @torch.no_grad()
+    def mask_only(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
+        return self.outputs(images, with_features=False)
+
+    def outputs(self, images: Tensor, with_features: bool = True) -> BaseOutput:
+        size, channels = (images.shape[2], images.shape[3]), self.wiring.channels if with_features else ()
+        sizes = [level_size(size, level + 1) for level in range(len(channels))]
         if not torch.compiler.is_exporting() and images.shape[0] == 0:
             # Many models reshape with -1, which an empty batch makes ambiguous.
-            empty = (images.new_empty(0, count, *grid) for count, grid in zip(self.channels, sizes, strict=True))
+            empty = (images.new_empty(0, count, *grid) for count, grid in zip(channels, sizes, strict=True))
             return BaseOutput(images[:, :1], images[:, :1], tuple(empty))
         inputs = self._inputs(images)
         padded = inputs.shape[2], inputs.shape[3]
-        if self._fused is not None and size == self.size and not torch.is_grad_enabled() and self._fused.suits(inputs):
-            scores, *tapped = self._fused(self.network, self._run_network, inputs)
+        plain, fused = self._scores_and_taps if channels else self._scores, self._fused.get(bool(channels))
+        if fused is not None and size == self.size and not torch.is_grad_enabled() and fused.suits(inputs):
+            scores, *tapped = fused(self.network, plain, inputs)
         else:
-            scores, *tapped = self._run_network(inputs)
+            scores, *tapped = plain(inputs)
         probability, logits = self.wiring.head(scores, padded, images.dtype)
         features = [resample(maps, level_size(padded, level)) for level, maps in enumerate(tapped, 1)]
         if autocast_dtype(images) is None:
@@ -86,9 +93,13 @@ class AttachedBase(Base):
         inputs = F.pad(inputs, (0, right, 0, bottom), "replicate") if bottom or right else inputs
         return inputs.to(first_weight(self.network).dtype)
 
-    def _run_network(self, inputs: Tensor) -> list[Tensor]:
-        """The mask's scores, then the taps."""
-        if not self.wiring.taps:
+    def _scores(self, inputs: Tensor) -> list[Tensor]:
+        if self.wiring.has_own_pyramid:
+            return self._scores_and_taps(inputs)[:1]
+        return [tensors_in(self.network(inputs))[self.wiring.head.item]]
+
+    def _scores_and_taps(self, inputs: Tensor) -> list[Tensor]:
+        if self.wiring.has_own_pyramid:
             scores, features = self.network.logits_and_pyramid(inputs)  # type: ignore[operator]
             return [scores, *features]
         output, features = run_tapped(self.network, inputs, self.wiring.taps)
@@ -103,14 +114,14 @@ class AttachedBase(Base):
     def describe(self) -> str:
         wiring, head = self.wiring, self.wiring.head
         padding = f", padded to a multiple of {wiring.multiple}" if wiring.multiple > 1 else ""
-        places = [str(tap.site) for tap in wiring.taps] or ["logits_and_pyramid"] * len(self.channels)
+        places = [str(tap.site) for tap in wiring.taps] or ["logits_and_pyramid"] * len(wiring.channels)
         lines = [
             f"{type(self.network).__name__}, frozen",
             f"  input: {'RGB' if wiring.image_channels == 3 else 'grey'}, size {size_text(self.size)}{padding}",
             f"  preprocessing: {preprocess_name(self.preprocess)}",
             f"  output{head.item}: {head.kind}{'' if head.label is None else f', lesion in channel {head.label}'}",
         ]
-        for level, (place, count) in enumerate(zip(places, self.channels, strict=True), 1):
+        for level, (place, count) in enumerate(zip(places, wiring.channels, strict=True), 1):
             lines.append(f"  tap 1/{2**level}: {place}, {count} channels")
         return "\n".join(lines)
 

@@ -29,14 +29,24 @@ class Base(nn.Module):
     def __init__(self, size: SizeOption, channels: Sequence[int]) -> None:
         super().__init__()
         self.size = working_size(size)
-        self.channels = tuple(channels)
+        self._channels = tuple(channels)
+
+    @property
+    def channels(self) -> tuple[int, ...]:
+        """Of each feature. Only a method that reads the features asks."""
+        if not self._channels:
+            raise ValueError(
+                "this method reads the base's features, but no feature maps were found inside the model: "
+                "use the default preset, which needs none, or name some modules with taps= (--taps)"
+            )
+        return self._channels
 
     def forward(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
         raise NotImplementedError
 
     def mask_only(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
-        """`forward`, which may leave out the features."""
-        return self(images, prediction)
+        """`forward` without the features, and without the work that they cost."""
+        return self(images, prediction)._replace(features=())
 
     def describe(self) -> str:
         raise NotImplementedError

@@ -57,8 +57,7 @@ class PredictionsBase(Base):
         return list(self.parameters())
 
     def settings(self) -> dict[str, Any]:
-        return {"size": self.size, "widths": self.channels}
+        return {"size": self.size, "widths": self._channels}
 
     def describe(self) -> str:
-        count = sum(parameter.numel() for parameter in self.parameters())
-        return f"saved predictions, size {size_text(self.size)}, with a trainable encoder of {count:,} parameters"
+        return f"saved predictions, size {size_text(self.size)}"

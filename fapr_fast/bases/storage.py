@@ -95,7 +95,7 @@ def _call(file: Path, function: str) -> Any:
         sys.path.remove(neighbours)
 
 
-def store_base(base: Base, folder: str | Path) -> dict[str, Any]:
+def store_base(base: Base, folder: str | Path, with_features: bool = True) -> dict[str, Any]:
     """Write what can be rebuilt without the user's code into `folder`, and return the record for `restore_base`."""
     record: dict[str, Any] = {"kind": PREDICTIONS, "fingerprint": base.fingerprint(), "settings": base.settings()}
     if isinstance(base, AttachedBase):
@@ -104,8 +104,10 @@ def store_base(base: Base, folder: str | Path) -> dict[str, Any]:
         record |= {"kind": "folder" if stands_alone else "code", "config": config, "response": _response(base)}
         if stands_alone:
             save_weights(base.network, Path(folder) / WEIGHTS)
-    else:
+    elif with_features:
         save_weights(base, Path(folder) / WEIGHTS)
+    else:
+        record["has_encoder"] = False
     return json.loads(json.dumps(record))
 
 
@@ -121,7 +123,7 @@ def restore_base(record: Mapping[str, Any], folder: str | Path, base: nn.Module 
     try:
         kind, settings, fingerprint = record["kind"], record["settings"], record["fingerprint"]
         if kind == PREDICTIONS:
-            return _restore_encoder(settings, Path(folder), base)
+            return _restore_predictions(record, Path(folder), base)
         wiring, config, response = Wiring.from_json(settings["wiring"]), record["config"], record["response"]
     except (KeyError, TypeError) as error:
         raise ValueError(f"the record of the base in {folder} is damaged: {error!r}") from None
@@ -141,12 +143,19 @@ def restore_base(record: Mapping[str, Any], folder: str | Path, base: nn.Module 
     return restored
 
 
-def _restore_encoder(settings: Mapping[str, Any], folder: Path, given: nn.Module | str | Path | None) -> Base:
+def _restore_predictions(record: Mapping[str, Any], folder: Path, given: nn.Module | str | Path | None) -> Base:
     if not (given is None or given == PREDICTIONS or isinstance(given, PredictionsBase)):
         raise _another_base("the run repairs saved predictions, and takes no model")
+    with torch.device("meta"):  # an edited record may ask for any width
+        recorded = PredictionsBase(**record["settings"])
+    if recorded.fingerprint() != record["fingerprint"]:
+        raise ValueError(f"the record of the base in {folder} is damaged: its settings do not match its fingerprint")
+    if isinstance(given, Base) and given.size != recorded.size:
+        raise _another_base(_difference(given, record["settings"]))
     with torch.random.fork_rng(devices=[]):
-        base = PredictionsBase(**settings)
-    load_weights(base, folder / WEIGHTS)
+        base = PredictionsBase(**record["settings"])
+    if record.get("has_encoder", True):
+        load_weights(base, folder / WEIGHTS)
     return base
 
 

@@ -102,6 +102,14 @@ def test_three_to_six_levels(tiny, levels):
     assert FAPR(base, "compact").eval()(torch.rand(1, 1, 20, 30)).mask.shape == (1, 1, 20, 30)
 
 
+def test_a_model_without_feature_maps_serves_only_the_methods_that_read_none(images):
+    model = nn.Sequential(nn.Conv2d(3, 1, 1))
+    base = attach(model, size=32)
+    assert torch.equal(FAPR(base).eval().unrepaired(images).probability, model(images).sigmoid())
+    with pytest.raises(ValueError, match=r"no feature maps.*default preset.*taps="):
+        FAPR(base, "compact")
+
+
 def test_a_tap_keeps_its_value_when_a_relu_later_works_in_place(tiny, images):
     model = tiny().eval()
     first = attach(model, size=32, taps=["norms.0", "norms.1", "norms.2"])(images).features[0]

@@ -253,8 +253,6 @@ def test_maps_that_do_not_lead_to_the_mask_serve_when_no_others_do():
 
 
 def test_errors_list_the_candidates():
-    with pytest.raises(ValueError, match=r"no feature maps.*candidates are 0:input \(3x16x16\), 0 \(1x16x16\)"):
-        attach(nn.Sequential(nn.Conv2d(3, 1, 1)), size=16)
     with pytest.raises(ValueError, match=r"'encoder' is not a feature map.*down\.1 \(8x16x16\)"):
         attach(GatedUNet(), size=32, taps=["encoder"])
     with pytest.raises(ValueError, match="pool#1 to pool#3"):

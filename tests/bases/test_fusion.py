@@ -65,6 +65,19 @@ def test_fused_layers_give_the_plain_result(with_statistics, join, fused_convs):
     assert plain.names.count("convolution") == 4
 
 
+def test_the_mask_alone_is_fused_through_taps_and_copies_none(with_statistics):
+    model, images = with_statistics(Residual(add_in_place)).eval(), torch.rand(2, 3, 16, 16)
+    for fuse in False, True:
+        base = attach(model, size=16, taps=["convs.0", "norms.1", "norms.2"], fuse=fuse)
+        base.mask_only(images)
+        with Operators() as seen:
+            output = base.mask_only(images)
+        torch.testing.assert_close(output.logits, torch.nn.functional.interpolate(model(images), 16, mode="bilinear"))
+        assert output.features == () and "avg_pool2d" not in seen.names
+        assert any("batch_norm" in name for name in seen.names) != fuse
+        assert fuse or seen.names.count("clone") == 1  # of the caller's images
+
+
 def test_a_tap_before_the_norm_is_not_folded_away(with_statistics):
     model, images = with_statistics(Residual(add_in_place)), torch.rand(2, 3, 16, 16)
     fused, plain = (attach(model, size=16, taps=["convs.0", "norms.1", "norms.2"], fuse=f) for f in (True, False))
@@ -91,4 +104,4 @@ def test_folded_weights_never_go_stale(with_statistics, load):
         base.load_state_dict(other.state_dict(), assign=load == "assign")
     assert torch.equal(base(images).logits, other(images).logits)
     assert torch.equal(copy.deepcopy(base)(images).logits, other(images).logits)
-    assert len(pickle.dumps(base._fused)) < 100
+    assert len(pickle.dumps(base._fused)) < 200

@@ -180,6 +180,20 @@ def test_masks_only_trains_its_encoder_and_keeps_it_with_the_run(tmp_path):
     torch.testing.assert_close(fapr.load(tmp_path / "run").base(images, prediction), model.base(images, prediction))
 
 
+def test_a_masks_only_reader_stores_no_encoder_and_its_size_is_checked(tmp_path):
+    model, run = fapr.FAPR(bases.open_base("predictions", size=32)), tmp_path / "run"
+    runs.save(model, run)
+    assert not (run / "base.safetensors").exists()
+    assert fapr.load(run).base.fingerprint() == model.base.fingerprint()
+    with pytest.raises(ValueError, match=r"fingerprint.*size is \[64, 64\]"):
+        fapr.load(run, bases.open_base("predictions", size=64))
+    record = json.loads((run / "run.json").read_text())
+    record["base"]["settings"]["widths"] = [2**20] * 5
+    (run / "run.json").write_text(json.dumps(record))
+    with pytest.raises(ValueError, match=r"damaged.*fingerprint"):
+        fapr.load(run)
+
+
 def test_command_line_options(smp_folder):
     parser = argparse.ArgumentParser()
     add_base_options(parser)

@@ -43,14 +43,14 @@ def _best_site(value: Value) -> Site:
 
 
 def find_taps(trace: Trace, mask: Value) -> list[Tap]:
-    """One tap for each level of the pyramid, finest first."""
+    """One tap for each level of the pyramid, finest first; none if the model shows no feature maps."""
     used = ancestors([mask])
     if not (hidden := _hidden_maps(trace, used, mask.layers)):
         # The way to the mask may run through code that the trace cannot follow.
         used = set(trace.values) - used
         hidden = _hidden_maps(trace, used, math.inf)
     if not hidden:
-        raise ValueError(f"found no feature maps inside the model: name some with taps=; {_listing(trace)}")
+        return []
     chosen = _returned_pyramid(hidden) or _encoder_pyramid(trace, hidden, used)
     taps = []
     for level, found in enumerate(chosen, 1):

@@ -27,9 +27,14 @@ MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
 class Wiring:
     image_channels: int
     head: Head
-    taps: tuple[Tap, ...]  # none for a network with its own `logits_and_pyramid`
-    channels: tuple[int, ...]
+    taps: tuple[Tap, ...]
+    channels: tuple[int, ...]  # none if no features were found
     multiple: int  # images are padded to a multiple of this
+
+    @property
+    def has_own_pyramid(self) -> bool:
+        """Whether the features come from the network's `logits_and_pyramid`, in place of taps."""
+        return bool(self.channels) and not self.taps
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Wiring":

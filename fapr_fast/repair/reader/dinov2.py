@@ -53,7 +53,7 @@ class DINOv2(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         patches = self.patch_embed["proj"](PREPROCESSING["imagenet"](images)).flatten(2).transpose(1, 2)
         leading = torch.cat([self.cls_token, self.reg_token], 1).expand(images.shape[0], -1, -1)
-        tokens = [torch.cat([leading, patches + self.pos_embed], 1)]
+        tokens = [torch.cat([leading, patches + _on_grid(self.pos_embed, images.shape[2] // PATCH)], 1)]
         for block in self.blocks:
             tokens.append(block(tokens[-1]))
         return tokens[1:]
@@ -62,14 +62,19 @@ class DINOv2(nn.Module):
         """`source` is a model on the Hugging Face hub, or a copy of its folder or safetensors file."""
         try:
             weights = load_file(_local_file(source))
-            positions = weights["pos_embed"].transpose(1, 2)
-            positions = positions.unflatten(2, (round(positions.shape[2] ** 0.5), -1))
-            positions = F.interpolate(positions, self.grid, mode="bicubic", antialias=True)
-            weights["pos_embed"] = positions.flatten(2).transpose(1, 2)
+            weights["pos_embed"] = _on_grid(weights["pos_embed"], self.grid)
             self.load_state_dict({name: weights[name] for name in self.state_dict()})
         except (SafetensorError, KeyError, RuntimeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:200]
             raise ValueError(f"{source} is not timm's DINOv2 with registers, at the reader's size: {cause}") from None
+
+
+def _on_grid(positions: Tensor, grid: int) -> Tensor:
+    """(1, patches, width) position embeddings, resampled for a square of `grid` patches a side."""
+    if positions.shape[1] == grid**2:
+        return positions
+    square = positions.transpose(1, 2).unflatten(2, (round(positions.shape[1] ** 0.5), -1))
+    return F.interpolate(square, grid, mode="bicubic", antialias=True).flatten(2).transpose(1, 2)
 
 
 def _local_file(source: str) -> Path:

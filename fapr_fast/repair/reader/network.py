@@ -48,9 +48,15 @@ class Reader(nn.Module):
         nn.init.constant_(self.presence.bias, FIRST_PRESENCE_LOGIT)
         nn.init.zeros_(self.presence.weight)
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, images: Tensor, side: int | None = None) -> tuple[Tensor, Tensor]:
         """The lesion's logits, on a square of a quarter of the side, and the (N,) logit that there is a lesion."""
-        grid, images = self.encoder.grid, with_channels(resize(images, (self.size.side,) * 2), 3)
+        logits, summary = self.read(images, side)
+        return logits, self.presence(summary)[:, 0]
+
+    def read(self, images: Tensor, side: int | None = None) -> tuple[Tensor, Tensor]:
+        """The lesion's logits, and a vector that sums up each scan. Training saves time with a smaller `side`."""
+        side = side or self.size.side
+        grid, images = side // PATCH, with_channels(resize(images, (side, side)), 3)
         blocks = self.encoder(images)
         tapped = [F.layer_norm(blocks[tap], (self.size.width,)) for tap in self.taps]
         patches = torch.cat([tokens[:, 1 + REGISTERS :] for tokens in tapped], 2)
@@ -59,4 +65,4 @@ class Reader(nn.Module):
         middle = self.middle(F.interpolate(coarse, 2 * grid, mode="bilinear"))
         fine = self.fine(torch.cat([F.interpolate(middle, detail.shape[2:], mode="bilinear"), detail], 1))
         summary = torch.cat([tapped[-1][:, 0] / 4, coarse.mean((2, 3)), coarse.amax((2, 3))], 1)
-        return self.logit(fine), self.presence(summary)[:, 0]
+        return self.logit(fine), summary

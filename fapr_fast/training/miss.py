@@ -3,27 +3,19 @@
 import torch
 from torch import Tensor
 
-from fapr_fast import metrics, ops
 from fapr_fast.repair.losses import balanced_bce
+from fapr_fast.repair.specialists.losses import corrupt_priors, gross_miss
 from fapr_fast.repair.specialists.miss_router import NEVER, MissRouter
 from fapr_fast.training.dataset import Batch, Dataset, as_saved, shuffled
 from fapr_fast.training.recipe import Recipe
 
 
-def gross_miss(prior: Tensor, truth: Tensor, recipe: Recipe) -> Tensor:
-    """(N,) bool: there is a lesion, and the prior has all but missed it."""
-    dice = metrics.dice(prior >= metrics.MASK_THRESHOLD, truth.bool())
-    return (dice < recipe.gross_miss_dice) & (truth.amax((1, 2, 3)) > 0)
-
-
 def corrupted(prior: Tensor, batch: Batch, recipe: Recipe) -> Tensor:
-    """Replace each prior, with the recipe's chance, by a corruption of its truth."""
-    rows = (torch.rand(len(prior)) < recipe.corruption).nonzero()[:, 0]
     # Among binary masks, a soft corruption would give itself away.
-    sizes = batch.binary_sizes and [batch.binary_sizes[row] for row in rows.tolist()]
-    rows, seed = rows.to(prior.device), int(torch.randint(2**31, ()))
-    damaged = ops.corrupt(batch.truth[rows], seed, strength=recipe.corruption_strength)
-    return prior.index_copy(0, rows, as_saved(damaged, sizes).to(prior.dtype))
+    def restyle(damaged: Tensor, rows: Tensor) -> Tensor:
+        return as_saved(damaged, batch.binary_sizes and [batch.binary_sizes[row] for row in rows.tolist()])
+
+    return corrupt_priors(prior, batch.truth, recipe, restyle)
 
 
 def _prior(batch: Batch) -> Tensor:

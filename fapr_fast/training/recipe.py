@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from fapr_fast.metrics import GROSS_MISS_DICE
 from fapr_fast.ops.corrupt import MAX_STRENGTH
+from fapr_fast.repair import LossSettings
 
 AUTO = "auto"
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -37,7 +37,7 @@ _SHARES = (
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(LossSettings):
     """The defaults are the paper's, where it gives them. docs/training.md explains each."""
 
     epochs: int = 80
@@ -66,23 +66,10 @@ class Recipe:
 
     # The specialists alone read the rest.
     replay_below: float = 0.7
-    corruption: float = 0.55
-    corruption_strength: float = 1.0
-    gross_miss_dice: float = GROSS_MISS_DICE
     router_epochs: int = 10
     router_learning_rate: float = 2e-3
     miss_precision: float = 0.5
     rollback: bool = True
-    tversky: float = 0.7
-    region_emphasis: float = 4.0
-    needed_above: float = 0.05  # a stage is needed where its errors cover more than this share of the lesion
-    candidate_weight: float = 0.5
-    state_weight: float = 0.5
-    final_weight: float = 1.0
-    gate_weight: float = 0.5
-    router_weight: float = 0.1
-    preservation_weight: float = 0.5
-    sparsity_weight: float = 0.01
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from fapr_fast import ops, runs
 from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.method import Example, Method
+from fapr_fast.repair.specialists.losses import gross_miss, repair_losses
 from fapr_fast.repair.specialists.miss_router import NEVER
 from fapr_fast.repair.specialists.rollback import Rollback
 from fapr_fast.training.dataset import Batch, Dataset, dice_of
 from fapr_fast.training.loop import Task
-from fapr_fast.training.losses import repair_losses
-from fapr_fast.training.miss import corrupted, gross_miss, train_router
+from fapr_fast.training.miss import corrupted, train_router
 from fapr_fast.training.recipe import Recipe
 from fapr_fast.training.rollback import Outcomes, allowance, choose_rollback
 

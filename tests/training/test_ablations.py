@@ -3,8 +3,8 @@ import torch
 
 import fapr_fast as fapr
 from fapr_fast.repair.specialists.ablations import ABLATIONS, AblatedRepair
+from fapr_fast.repair.specialists.losses import map_loss, repair_losses
 from fapr_fast.training import Recipe
-from fapr_fast.training.losses import map_loss, repair_losses
 
 CHANNELS, SIZES = (4, 4, 4), fapr.Architecture((8,), groups=2)
 MISSED = torch.tensor([True, False, True])

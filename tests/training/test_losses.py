@@ -4,8 +4,8 @@ import torch.nn.functional as F
 
 import fapr_fast as fapr
 from fapr_fast.repair.losses import balanced_bce, tversky
+from fapr_fast.repair.specialists.losses import TERMS, repair_losses
 from fapr_fast.training import Recipe
-from fapr_fast.training.losses import TERMS, repair_losses
 
 
 def by_definition(result, truth, recipe):

@@ -38,6 +38,9 @@ class Task(nn.Module):
     def prepare(self, dataset: Dataset) -> None:
         """Work that precedes the first epoch. A resumed run has it in its checkpoint."""
 
+    def start_epoch(self, epoch: int) -> None:
+        """For a task that changes as training goes on. Epochs count from 1."""
+
     def forward(self, batches: Sequence[Batch]) -> dict[str, Tensor]:
         cases = sum(len(batch.indices) for batch in batches)
         terms: dict[str, Tensor] = {}
@@ -104,7 +107,7 @@ class Loop:
     def train_epoch(self, module: nn.Module, epoch: int) -> dict[str, float]:
         plan = self.plan(epoch)
         self.session.reseed(epoch, self.session.rank + 1)
-        self.task.train()
+        self.task.train().start_epoch(epoch)
         means: dict[str, float] = defaultdict(float)
         steps = self.dataset.steps(plan, outputs=not self.recipe.augment)
         for step, batches in enumerate(self.session.bar(steps, f"epoch {epoch}", len(plan))):

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from fapr_fast.bases.snapshot import frozen_copy, tensors_in
-from fapr_fast.cost.fused import flop_formulas, is_opaque
+from fapr_fast.cost.fused import MACS_OF, is_opaque
 from fapr_fast.extras import require
-from fapr_fast.ops.backends import in_reference_mode, reference
+from fapr_fast.ops.backends import in_reference_mode
 
 _NORMS_AND_RESAMPLING = ("norm", "upsample", "pool", "grid_sampler")
 
@@ -44,10 +44,9 @@ class Macs(NamedTuple):
 
 def count_macs(module: nn.Module, *inputs: Any) -> Macs:
     """Count one call `module(*inputs)`, on a copy in eval mode."""
-    nominal = count_nominal(module, *inputs)
-    with reference():
-        cross_check = count_executed(module, *inputs).macs
-    return Macs(nominal, cross_check, *count_executed(module, *inputs))
+    with _unfused(), FlopCounterMode(display=False) as counter:
+        frozen_copy(module)(*inputs)
+    return Macs(count_nominal(module, *inputs), counter.get_total_flops() // 2, *count_executed(module, *inputs))
 
 
 def count_nominal(module: nn.Module, *inputs: Any) -> int:
@@ -56,24 +55,23 @@ def count_nominal(module: nn.Module, *inputs: Any) -> int:
         fvcore = require("fvcore.nn")
     analysis = fvcore.FlopCountAnalysis(_Traceable(module, inputs), _tensors(inputs))
     analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False).tracer_warnings("none")
-    with reference(), _unfused():
+    with _unfused():
         counts = analysis.set_op_handle(**_PRODUCT_HANDLES).by_operator()
     # fvcore also charges for norms and resampling.
     return sum(int(macs) for op, macs in counts.items() if not any(word in op for word in _NORMS_AND_RESAMPLING))
 
 
 def count_executed(module: nn.Module, *inputs: Any) -> Executed:
-    """PyTorch's count of the path that really runs. It needs no fvcore."""
+    """The count of the path that really runs. It needs no fvcore."""
     module = frozen_copy(module)
-    if not in_reference_mode():
-        with _unfused():
+    with _unfused():
+        if not in_reference_mode():
             module(*inputs)  # a first call may also record, pack or check
-    with _unfused(), FlopCounterMode(display=False, custom_mapping=flop_formulas()) as counter, _Recorder() as recorder:
-        module(*inputs)
-    others = {op for op in recorder.seen if op not in counter.flop_registry}
-    opaque = set(filter(is_opaque, others))
-    names = (tuple(sorted(str(op).removeprefix("aten.") for op in ops)) for ops in (others - opaque, opaque))
-    return Executed(counter.get_total_flops() // 2, *names)
+        with _Tally() as tally:
+            module(*inputs)
+    opaque = set(filter(is_opaque, tally.others))
+    names = (tuple(sorted(str(op).removeprefix("aten.") for op in ops)) for ops in (tally.others - opaque, opaque))
+    return Executed(tally.macs, *names)
 
 
 @contextmanager
@@ -82,21 +80,32 @@ def _unfused() -> Iterator[None]:
     fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), sdpa_kernel(SDPBackend.MATH):
+        eager = torch.compiler.set_stance
+        with torch.inference_mode(False), torch.no_grad(), eager("force_eager"), sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
-class _Recorder(TorchDispatchMode):
+class _Tally(TorchDispatchMode):
+    """Unlike PyTorch's counter, whose formulas it borrows, it leaves the ops on their kernels."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.seen: set[Any] = set()
+        self.macs = 0
+        self.others: set[Any] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not func.is_view:
-            self.seen.add(func.overloadpacket)
-        return func(*args, **(kwargs or {}))
+        op, result = func.overloadpacket, func(*args, **kwargs or {})
+        if func.namespace == "fapr" and op.__name__ in MACS_OF:
+            self.macs += MACS_OF[op.__name__](*args)
+        elif op in flop_registry:
+            self.macs += flop_registry[op](*args, **kwargs or {}, out_val=result) // 2
+        elif op in (torch.ops.aten.mkldnn_convolution, torch.ops.aten.mkldnn_linear):
+            self.macs += result.numel() * args[1].shape[1:].numel()
+        elif not func.is_view:
+            self.others.add(op)
+        return result
 
 
 class _Traceable(nn.Module):

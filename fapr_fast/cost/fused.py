@@ -1,10 +1,9 @@
-"""The multiply-accumulates that fused ops really execute. Both counters would take them for zero."""
+"""The multiply-accumulates that fused ops really execute."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fapr_fast.ops.upsample_conv import output_size
@@ -80,18 +79,6 @@ def _route(mask: Tensor, pooled: Tensor, layers: list[Tensor], *rest: Any) -> in
     return len(mask) * (layers[0].numel() + len(layers[0]))
 
 
-def _as_flops(macs: Callable[..., int]) -> Callable[..., int]:
-    def flops(*args: Any, out_val: Any) -> int:
-        return 2 * macs(*args)
-
-    flops._get_raw = True  # type: ignore[attr-defined]  # asks the counter for tensors in place of shapes
-    return flops
-
-
-def _packed(x: Sequence[int], weight: Sequence[int], *rest: Any, out_shape: Sequence[int], **options: Any) -> int:
-    return 2 * math.prod(out_shape) * math.prod(weight[1:])
-
-
 MACS_OF: dict[str, Callable[..., int]] = {
     "conv_relu": _conv_relu,
     "decode": _decode,
@@ -101,13 +88,6 @@ MACS_OF: dict[str, Callable[..., int]] = {
     "transformer_block": _transformer_block,
     "upsample_conv": _upsample_conv,
 }
-
-
-def flop_formulas() -> dict[Any, Callable[..., int]]:
-    """Additions to `torch.utils.flop_counter`: our ops, and oneDNN's packed ones."""
-    # An op is registered when its module is first imported.
-    ours = {getattr(torch.ops.fapr, op): _as_flops(macs) for op, macs in MACS_OF.items() if hasattr(torch.ops.fapr, op)}
-    return ours | dict.fromkeys((torch.ops.aten.mkldnn_convolution, torch.ops.aten.mkldnn_linear), _packed)
 
 
 def is_opaque(op: Any) -> bool:

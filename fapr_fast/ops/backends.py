@@ -6,19 +6,29 @@ import importlib.util
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PACKAGE_OF = {"cpu": "fapr_fast.ops.cpu", "triton": "fapr_kernels"}
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 # Sends CPU tensors to the Triton kernels too, for Triton's interpreter.
 _INTERPRET = os.environ.get("FAPR_BACKEND") == "triton"
+# PyTorch has no public form of these. A release that lacks one sends every call through the dispatcher.
+_transforms_active = getattr(torch._C, "_are_functorch_transforms_active", None)
+_dispatch_modes = getattr(torch._C, "_len_torch_dispatch_stack", None)
+_dispatch_mode_at = getattr(torch._C, "_get_dispatch_stack_at", None)
+_profiling = getattr(torch.autograd, "_profiler_enabled", None)
+# Our checks read sizes, which the tracer would report as constants in its trace.
+warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"fapr_fast\.(ops|repair\.specialists)")
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Choice(NamedTuple):
@@ -44,8 +54,36 @@ def reference() -> Iterator[None]:
         _mode.reference = before
 
 
+def asked_while_compiling(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that it takes to import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@asked_while_compiling  # otherwise torch 2.11 takes every compilation for an export
+def values_are_hidden() -> bool:
+    """Whether an exporter, the tracer or a `torch.func` transform is at work, so that no code may branch on values."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing() or bool(_transforms_active and _transforms_active())
+
+
+@asked_while_compiling
+def _counts_flops() -> bool:
+    if not (_dispatch_modes and _dispatch_mode_at and _dispatch_modes()):
+        return False
+    # By name, since several libraries have such a mode, and importing PyTorch's loads Triton.
+    return any("Flop" in type(_dispatch_mode_at(index)).__name__ for index in range(_dispatch_modes()))
+
+
 def in_reference_mode() -> bool:
-    return _mode.reference
+    """Whether the plain definitions are asked for: by `reference()`, or by a tool that cannot see into a kernel."""
+    return _mode.reference or values_are_hidden() or getattr(forward_ad, "_current_level", -1) >= 0 or _counts_flops()
+
+
+def is_watched() -> bool:
+    """Whether the compiler, a dispatch mode or the profiler may expect to see each op."""
+    if torch.compiler.is_compiling() or not (_transforms_active and _dispatch_modes and _profiling):
+        return True
+    return bool(_dispatch_modes() or _profiling())
 
 
 def choose(device_type: str) -> Choice:
@@ -66,7 +104,7 @@ def warn_once(message: str) -> None:
 
 def runs_definition(tensor: Tensor) -> bool:
     """Whether an op on this tensor takes its plain definition. Unless that was asked for, the user is told."""
-    if _mode.reference or tensor.is_meta:
+    if in_reference_mode() or tensor.is_meta:
         return True
     if tensor.is_cpu and tensor.dtype in KERNEL_DTYPES:
         return False

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from torch.overrides import has_torch_function
 
-from fapr_fast.ops.backends import launcher
+from fapr_fast.ops.backends import is_watched, launcher, values_are_hidden
 
 library = torch.library.Library("fapr", "FRAGMENT")
 _SCALARS = {bool, int, float, type(None), torch.dtype}
@@ -44,25 +45,11 @@ class Kernel:
         return getattr(launcher(self.module, "cpu" if tensor.is_cpu else "cuda"), self.direction)(first, *rest)
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch.autograd.forward_ad._current_level >= 0:
-            raise NotImplementedError(
-                "the fused kernels have no forward-mode derivative: run under fapr_fast.reference()"
-            )
+        """For callers that have asked `runs_definition`."""
         # The trip through the dispatcher takes longer than a small op, so it is made only when it matters.
-        if torch.compiler.is_compiling() or _is_watched() or not _are_plain(arguments, torch.is_grad_enabled()):
+        if is_watched() or has_torch_function(arguments) or not _are_plain(arguments, torch.is_grad_enabled()):
             return self.overload(*arguments)
         return self.launch(*arguments)
-
-
-def _is_watched() -> bool:
-    """Whether a mode, tracer, profiler or function transform expects to see each op."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.autograd._profiler_enabled()
-    )
 
 
 def _are_plain(arguments: Iterable[Any], recording: bool) -> bool:
@@ -85,10 +72,10 @@ def differentiate(op: Any, save: Callable[..., None], backward: Callable[..., An
     torch.library.register_autograd(overload, backward, setup_context=save, lib=library)
 
 
-def define_check(schema: str, check: Callable[..., None]) -> Any:
-    """Register an op that runs `check` on its arguments and returns a copy of the first.
+def define_check(schema: str, check: Callable[..., None]) -> Callable[..., Tensor]:
+    """A function that runs `check` on the values of its arguments, where they can be read, and returns the first.
 
-    As an op whose result is used, the check stays in a compiled graph without breaking it.
+    As a registered op whose result is used, the check stays in a compiled graph without breaking it.
     """
 
     def check_and_copy(first: Tensor, *rest: Any) -> Tensor:
@@ -100,7 +87,15 @@ def define_check(schema: str, check: Callable[..., None]) -> Any:
 
     op = define(schema, check_and_copy, lambda first, *rest: torch.empty_like(first), (torch.Tag.cudagraph_unsafe,))
     differentiate(op, save, lambda ctx, grad: (grad, *ctx.no_grads))
-    return op
+
+    def checked(first: Tensor, *rest: Any) -> Tensor:
+        if not values_are_hidden():
+            if torch.compiler.is_compiling():
+                return op(first, *rest)
+            check(first, *rest)
+        return first
+
+    return checked
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:

@@ -27,14 +27,6 @@ def check_scans(images: Tensor, prediction: Tensor | None, needs_prediction: boo
         check_companion("prediction", prediction, (images.shape[0], 1, *images.shape[2:]), images, mixed=True)
 
 
-def in_unit_range(maps: Tensor, name: str) -> Tensor:
-    """Return `maps` once they are known to lie in [0, 1]."""
-    if torch.compiler.is_compiling():
-        return _in_unit_range(maps, name)
-    _check_range(maps, name)
-    return maps
-
-
 def _check_range(maps: Tensor, name: str) -> None:
     if maps.numel() == 0 or maps.is_meta:
         return
@@ -46,7 +38,8 @@ def _check_range(maps: Tensor, name: str) -> None:
         raise ValueError(f"{name} must lie in [0, 1], got {low:.4g} to {high:.4g}: {advice}")
 
 
-_in_unit_range = define_check("in_unit_range(Tensor maps, str name) -> Tensor", _check_range)
+# Returns the maps once they are known to lie in [0, 1].
+in_unit_range = define_check("in_unit_range(Tensor maps, str name) -> Tensor", _check_range)
 
 
 def resize(maps: Tensor, size: tuple[int, ...] | None) -> Tensor:

@@ -28,12 +28,6 @@ def test_features_of_another_base_are_refused_by_the_unchecked_call():
         Repair(CHANNELS, "compact").run(*repair_inputs((4, 8, 32), 1, (16, 16)))
 
 
-def test_forward_mode_is_refused():
-    mask = torch.rand(1, 1, 6, 6)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(ops.context, (mask,), (torch.ones_like(mask),))
-
-
 def test_a_gradient_of_zeros_without_memory():
     mask = torch.rand(1, 1, 6, 6, requires_grad=True)
     ops.context(mask).sgn().sum().backward()

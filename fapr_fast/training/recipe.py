@@ -12,6 +12,7 @@ import torch
 
 from fapr_fast.ops.corrupt import MAX_STRENGTH
 from fapr_fast.repair import LossSettings
+from fapr_fast.repair.reader.hub import DINOV2
 
 AUTO = "auto"
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -59,7 +60,7 @@ class Recipe(LossSettings):
     confidence: float = 0.975  # one-sided, that a repair's gain must have to be accepted
 
     # The preset `reader` alone reads these.
-    pretrained: str = "timm/vit_small_patch14_reg4_dinov2.lvd142m"
+    pretrained: str = DINOV2
     tune_copy_below: int = 200  # training cases
     presence_weight: float = 0.5
     least_presence: float = 0.7

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from fapr_fast.bases.preprocessing import PREPROCESSING
 from fapr_fast.ops.transformer_block import EPS, transformer_block
+from fapr_fast.repair.reader.hub import weights_file
 
 PATCH = 14
 REGISTERS = 4
-WEIGHTS = "model.safetensors"
+FIT_ADVICE = "try again, name a copy with --set pretrained=FOLDER, or use --preset compact"
 
 
 class Block(nn.Module):
@@ -58,10 +59,10 @@ class DINOv2(nn.Module):
             tokens.append(block(tokens[-1]))
         return tokens[1:]
 
-    def load_pretrained(self, source: str) -> None:
+    def load_pretrained(self, source: str | Path, advice: str = FIT_ADVICE) -> None:
         """`source` is a model on the Hugging Face hub, or a copy of its folder or safetensors file."""
         try:
-            weights = load_file(_local_file(source))
+            weights = load_file(weights_file(source, advice))
             weights["pos_embed"] = _on_grid(weights["pos_embed"], self.grid)
             self.load_state_dict({name: weights[name] for name in self.state_dict()})
         except (SafetensorError, KeyError, RuntimeError) as error:
@@ -75,17 +76,3 @@ def _on_grid(positions: Tensor, grid: int) -> Tensor:
         return positions
     square = positions.transpose(1, 2).unflatten(2, (round(positions.shape[1] ** 0.5), -1))
     return F.interpolate(square, grid, mode="bicubic", antialias=True).flatten(2).transpose(1, 2)
-
-
-def _local_file(source: str) -> Path:
-    if (path := Path(source).expanduser()).exists():
-        return path / WEIGHTS if path.is_dir() else path
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(source, WEIGHTS))
-    except (OSError, ValueError) as error:
-        raise FileNotFoundError(
-            f"the reader's first weights, {source}, are not on this disk and cannot be downloaded "
-            f"({type(error).__name__}): name a copy with --set pretrained=FILE, or use --preset compact"
-        ) from error

@@ -15,7 +15,7 @@ from fapr_fast import bases, data, metrics
 from fapr_fast.cost.worker import time_calls
 from fapr_fast.files import staged_folder
 from fapr_fast.ops.backends import reference
-from fapr_fast.repair.fapr import FAPR
+from fapr_fast.repair.specialists.method import Specialists
 from fapr_fast.training import fit, train_base
 
 PICTURE = "stages.png"
@@ -76,18 +76,18 @@ def demo(out: str | Path | None = None, scale: Scale | None = None) -> Outcome:
     return Outcome(folder, len(held_out), tuple(dice.mean(0).tolist()), final, plain, fused, timed_on)
 
 
-def _train(cases: Sequence[data.Case], folder: Path, scale: Scale) -> FAPR:
+def _train(cases: Sequence[data.Case], folder: Path, scale: Scale) -> Specialists:
     options = {"widths": scale.base_widths}
     recipe: dict[str, Any] = {"epochs": scale.base_epochs, "learning_rate": 3e-3, "rate_factor": 1.0}
     train_base(cases, "ukan", folder / "base", size=scale.size, options=options, **recipe)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        model = FAPR(bases.open_base(folder / "base"), preset="compact")
+        model = Specialists(bases.open_base(folder / "base"), preset="compact")
     fit(model, cases, folder / "run", epochs=scale.repair_epochs)
     return model
 
 
-def _time(model: FAPR, image: Tensor, seconds: float) -> tuple[float, float, str]:
+def _time(model: Specialists, image: Tensor, seconds: float) -> tuple[float, float, str]:
     """Median milliseconds of the repair's stages, on the plain definitions and on the kernels."""
     threads, gpu = torch.get_num_threads(), torch.cuda.is_available()
     device = torch.device("cuda" if gpu else "cpu")

@@ -19,11 +19,8 @@ from fapr_fast.data.phantoms import phantom
 from fapr_fast.extras import require
 from fapr_fast.files import staged_file
 from fapr_fast.ops.backends import reference
-from fapr_fast.ops.moments import moments
-from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.method import Method
 from fapr_fast.repair.scans import carry_over, resize
-from fapr_fast.repair.specialists.repair import Outcome, Repair
 
 OUTPUTS = ("probability", "mask", "missed", "rolled_back")
 OPSET = 18
@@ -71,7 +68,7 @@ class _Whole(nn.Module):
         result = self.model.run(images, None if prediction is None else _resize(prediction, working))
         probability = _resize(result.probability, working and size)
         if prediction is not None and working is not None:
-            probability = carry_over(prediction, _resize(result.states[0], size), probability).clamp(0, 1)
+            probability = carry_over(prediction, _resize(result.steps[0], size), probability).clamp(0, 1)
         return probability, probability >= 0.5, result.missed.clone(), result.rolled_back.clone()
 
 
@@ -80,35 +77,14 @@ def _resize(maps: Tensor, size: Sequence[int] | None) -> Tensor:
     return maps if size is None else F.interpolate(maps, size, mode="bilinear", antialias=True).clamp(0, 1)
 
 
-class _BranchingRepair(Repair):
-    """The miss stage as an ONNX `If`: skipped when no scan is routed, and otherwise gated scan by scan."""
-
-    def recover_missed(self, mask: Tensor, features: Sequence[Tensor], missed: Tensor | None) -> Outcome:
-        assert missed is not None
-
-        def recover(mask: Tensor, missed: Tensor, *features: Tensor) -> Tensor:
-            (decoded,) = self.decode(features, mask, self.recover)
-            return self.recover(mask, moments(mask)[:, 0], decoded, missed.float()).mask.flatten()
-
-        # Both branches must give the same strides, which a flat tensor settles.
-        recovered = torch.cond(
-            missed.any(), recover, lambda mask, *_: mask.flatten().clone(), (mask, missed, *features)
-        )
-        return Outcome(recovered.view_as(mask), torch.zeros_like(mask), None)
-
-
 def _convert(model: Method, working: Size) -> Any:
-    if isinstance(model, FAPR) and model.has_specialists:
-        model = copy.copy(model)
-        model._modules = model._modules | {"repair": copy.copy(model.repair)}
-        model.repair.__class__ = type("Branching", (_BranchingRepair, type(model.repair)), {})
     inputs = _scans(model, 2, 3, _other_size(model, working, (1.5, 2)))
     sides = {} if model.base.size is None else {2: "height", 3: "width"}
     shapes = {"images": {0: "batch", 1: "channels"} | sides, "prediction": {0: "batch"} | sides}
     try:
         with _quiet():
             program = torch.onnx.export(
-                _Whole(model).eval(),
+                _Whole(model.exportable()).eval(),
                 tuple(inputs.values()),
                 input_names=list(inputs),
                 output_names=OUTPUTS,

@@ -16,6 +16,8 @@ from fapr_fast.data import Case
 from fapr_fast.files import staged_folder
 from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.method import Method
+from fapr_fast.repair.reader.method import SecondReader
+from fapr_fast.repair.specialists.method import Specialists
 
 FORMAT = 1
 RECORD = "run.json"
@@ -50,7 +52,7 @@ def write(model: Method, folder: Path, cases: Iterable[Case] = (), **details: An
         "format": FORMAT,
         "method": model.name,
         "settings": model.settings(),
-        "base": bases.store_base(model.base, folder, model.reads_features()),
+        "base": bases.store_base(model.base, folder, model.reads_features),
         "weights_sha256": _sha256(folder / WEIGHTS),
         **details,
         "cases": {case.name: case.split for case in cases if case.split in ("train", "val")},
@@ -59,7 +61,7 @@ def write(model: Method, folder: Path, cases: Iterable[Case] = (), **details: An
 
 
 def require_storable(model: Method) -> None:
-    if METHODS.get(getattr(model, "name", "")) is not type(model):
+    if type(model) not in (SecondReader, Specialists, *baselines.METHODS.values()):
         raise TypeError(f"a run can hold only the built-in methods, not {type(model).__name__}: save its state_dict()")
 
 
@@ -94,8 +96,16 @@ def development_cases(path: str | Path) -> dict[str, str]:
     return read_record(path)["cases"]
 
 
-def load(path: str | Path, base: nn.Module | str | Path | None = None) -> Method:
-    """Open a run, on the CPU and in eval mode. Pass `base` again if it was your own code."""
+def load(
+    path: str | Path, base: nn.Module | str | Path | None = None, *, precision: str = "auto", route: str = "auto"
+) -> Method:
+    """Open a run, on the CPU and in eval mode. Pass `base` again if it was your own code.
+
+    `precision="fp32"` and `route="all"` give the exact, full pass, in place of the shortcuts that `fit` found safe.
+    """
+    for name, value, exact in ("precision", precision, "fp32"), ("route", route, "all"):
+        if value not in ("auto", exact):
+            raise ValueError(f'{name} must be "auto" or "{exact}", got {value!r}')
     folder = Path(path)
     record = read_record(folder)
     method = method_named(record["method"])
@@ -107,9 +117,10 @@ def load(path: str | Path, base: nn.Module | str | Path | None = None) -> Method
         restored = bases.restore_base(record["base"], folder, base)
         with _damage(folder, RECORD):
             model = method(restored, **record["settings"])
-            if odd := weights.keys() ^ own_state(model).keys():
+            needed = own_state(model).keys()
+            if odd := weights.keys() - needed or needed & model.load_state_dict(weights, strict=False).missing_keys:
                 raise ValueError(f"the settings and the weights disagree about {min(odd)}")
-            model.load_state_dict(weights, strict=False)
+    model.precision, model.route = precision, route
     return model.eval()
 
 

@@ -12,16 +12,9 @@ from tqdm import tqdm
 from fapr_fast.audit.scores import Scores, score_row
 from fapr_fast.data import Case, load_image, load_prediction, load_truth
 from fapr_fast.metrics import MASK_THRESHOLD
-from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.method import Method
 from fapr_fast.repair.scans import carry_over, resize
-from fapr_fast.repair.specialists.repair import COMPLETE, RECOVER, SUPPRESS
 
-FAPR_STAGES = {
-    RECOVER: "gross-miss recovery",
-    COMPLETE: "false-negative completion",
-    SUPPRESS: "false-positive suppression",
-}
 BASE, ROLLBACK, REJECTED = "base", "rollback", "verdict of fit"
 # Another device or batch size may flip a few pixels.
 SAME_DICE = 0.01
@@ -61,12 +54,9 @@ def count_unlike_run(scores: Scores) -> dict[str, int]:
 def _masks(model: Method, image: torch.Tensor, prediction: torch.Tensor | None) -> dict[str, torch.Tensor]:
     device = model.like.device
     result = model(image.to(device), None if prediction is None else prediction.to(device))
-    states = [resize(state, image.shape[2:]).cpu() for state in result.states]
+    states = [resize(state, image.shape[2:]).cpu() for state in result.steps]
     if prediction is not None:
         states = [carry_over(prediction, states[0], state) for state in states]
-    if isinstance(model, FAPR):
-        stages = [FAPR_STAGES[name] for name in model.stage_order()]
-    else:
-        stages = [f"step {number}" for number in range(1, len(states))]
+    stages = model.step_names() or [f"step {number}" for number in range(1, len(states))]
     masks = {name: state[0] >= MASK_THRESHOLD for name, state in zip((BASE, *stages), states, strict=True)}
     return masks | {ROLLBACK: result.mask[0].cpu()}

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from fapr_fast.baselines.widths import resolve_width
 from fapr_fast.ops.checks import check_count
 from fapr_fast.repair.losses import bce_dice
-from fapr_fast.repair.method import Example, Method, Refined
+from fapr_fast.repair.method import Example, Method
+from fapr_fast.repair.result import Refined
 
 if TYPE_CHECKING:
     from fapr_fast.bases import Base, BaseOutput

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fapr_fast.metrics import dice
 from fapr_fast.ops.components import largest_component
-from fapr_fast.repair.method import Example, Method, Refined
+from fapr_fast.repair.method import Example, Method
+from fapr_fast.repair.result import Refined
 
 if TYPE_CHECKING:
     from fapr_fast.bases import Base, BaseOutput
@@ -21,6 +22,7 @@ class Threshold(Method):
     """The threshold with the best mean Dice on validation. The logits are shifted so that it lies at 0.5."""
 
     name = "threshold"
+    reads_features = False
     cut_logit: Tensor
 
     def __init__(self, base: "Base") -> None:
@@ -42,6 +44,7 @@ class LargestComponent(Method):
     """Drops every connected component of the mask but the largest."""
 
     name = "largest-component"
+    reads_features = False
 
     def refine(self, images: Tensor, output: "BaseOutput") -> Refined:
         probability = output.probability
@@ -53,6 +56,7 @@ class FlipAverage(Method):
     """The mean of the base's probabilities for the scan and its mirror image; with `vertical`, for all four flips."""
 
     name = "flip-average"
+    reads_features = False
 
     def __init__(self, base: "Base", vertical: bool = False) -> None:
         super().__init__(base)
@@ -67,5 +71,5 @@ class FlipAverage(Method):
 
     def refine(self, images: Tensor, output: "BaseOutput") -> Refined:
         flips = [(3,), (2,), (2, 3)] if self.vertical else [(3,)]
-        views = [self.base(images.flip(axes)).probability.flip(axes) for axes in flips]
+        views = [self.base.mask_only(images.flip(axes)).probability.flip(axes) for axes in flips]
         return Refined((output.probability, torch.stack([output.probability, *views]).mean(0)))

@@ -11,7 +11,8 @@ from torch import Tensor
 from fapr_fast.baselines.widths import resolve_width
 from fapr_fast.extras import require
 from fapr_fast.ops.checks import check_count
-from fapr_fast.repair.method import Example, Method, Refined
+from fapr_fast.repair.method import Example, Method
+from fapr_fast.repair.result import Refined
 
 if TYPE_CHECKING:
     from fapr_fast.bases import Base, BaseOutput
@@ -28,6 +29,7 @@ class SegRefiner(Method):
     """A diffusion U-Net sees the image, the current mask and the step, and predicts the fine mask."""
 
     name = "segrefiner"
+    reads_features = False
     draws: Tensor
 
     def __init__(self, base: "Base", preset: str = "paper", width: int | None = None, steps: int = 6) -> None:

@@ -39,15 +39,16 @@ def run(args: argparse.Namespace) -> None:
 
     from fapr_fast.runs import method_named
     from fapr_fast.training import Recipe, fit
+    from fapr_fast.training.procedure import task_for
 
-    method, settings = method_named(args.method), settings_from(args)
-    options = dict(args.option)
+    method, options = method_named(args.method), dict(args.option)
     if "preset" in inspect.signature(method).parameters and (preset := args.preset or _earlier_preset(args)):
         options.setdefault("preset", preset)
-    cases = cases_from(args.cases, args)
-    torch.manual_seed(Recipe.of(settings).seed)
+    torch.manual_seed(Recipe(seed=settings_from(args, Recipe).get("seed", Recipe.seed)).seed)
     model = method(open_base_from(args), **options)
-    fit(model, cases, args.out, resume=args.resume, device=args.device, **settings)
+    kind = task_for(model).recipe_kind
+    kind.of(settings := settings_from(args, kind))  # refuses a bad setting before the cases are read
+    fit(model, cases_from(args.cases, args), args.out, resume=args.resume, device=args.device, **settings)
 
 
 def _earlier_preset(args: argparse.Namespace) -> str | None:

@@ -27,9 +27,10 @@ def widths(text: str) -> list[int]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fapr_fast.training import train_base
+    from fapr_fast.training import Recipe, train_base
 
-    settings, cases = settings_from(args), cases_from(args.cases, args)
+    Recipe.of(settings := settings_from(args, Recipe))  # refuses a bad setting before any slow work
+    cases = cases_from(args.cases, args)
     options = {name: getattr(args, name) for name in ("widths", "encoder", "pretrained") if getattr(args, name)}
     train_base(
         cases, args.arch, args.out, size=args.size, options=options, resume=args.resume, device=args.device, **settings

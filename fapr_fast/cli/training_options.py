@@ -3,7 +3,10 @@
 import argparse
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fapr_fast.training import Recipe
 
 _FLAGS = {"epochs": int, "batch_size": int, "learning_rate": float, "seed": int, "precision": str}
 
@@ -32,10 +35,9 @@ def add_training_options(parser: argparse.ArgumentParser) -> None:
     options.add_argument("--resume", action="store_true", help="continue the same command after an interruption")
 
 
-def settings_from(args: argparse.Namespace) -> dict[str, Any]:
-    from fapr_fast.training import Recipe, read_settings
+def settings_from(args: argparse.Namespace, kind: "type[Recipe]") -> dict[str, Any]:
+    """Of an earlier run's settings, only those that a recipe of this `kind` has."""
+    from fapr_fast.training import read_settings
 
     flags = {name: getattr(args, name) for name in _FLAGS if getattr(args, name) is not None}
-    settings = (read_settings(args.settings) if args.settings else {}) | dict(args.set) | flags
-    Recipe.of(settings)  # refuses a bad setting before any slow work
-    return settings
+    return (read_settings(args.settings, kind) if args.settings else {}) | dict(args.set) | flags

@@ -21,19 +21,20 @@ from fapr_fast.cost.report import Report, Row
 from fapr_fast.data.phantoms import phantom
 from fapr_fast.ops.backends import reference
 from fapr_fast.ops.checks import check_count
-from fapr_fast.repair.fapr import FAPR, READER
-from fapr_fast.repair.method import Method, Refined
-from fapr_fast.repair.specialists.miss_router import NEVER
+from fapr_fast.repair.fapr import FAPR
+from fapr_fast.repair.method import Method
+from fapr_fast.repair.result import Refined
+from fapr_fast.repair.specialists.method import PAPER_MISS_RATE
 
 METHODS = (FAPR.name, *baselines.METHODS)
 PAPER_SIZE = 256
-PAPER_MISS_RATE = 3 / 129  # of its BUSI test scans
 # CausalBridgeNet's resolution is unpublished and decides its cost, so every comparison shows three.
 STRIDES = (4, 2, 1)
 
 
 class BaseAlone(Method):
     name = "base"
+    reads_features = False
 
     def refine(self, images: Tensor, output: BaseOutput) -> Refined:
         return Refined((output.probability,))
@@ -96,7 +97,7 @@ def _models(
 ) -> Iterator[tuple[str, Method]]:
     if methods is None:
         methods = [name for name in METHODS if not (base.needs_prediction and name == baselines.FlipAverage.name)]
-    baseline_preset = "compact" if preset == READER else preset
+    baseline_preset = preset if preset == "paper" else "compact"
     fitted = subject.name if isinstance(subject, Method) else None
     if fitted:
         yield f"{fitted} (fitted)", subject
@@ -110,10 +111,7 @@ def _models(
         elif name == fitted:
             continue
         elif name == FAPR.name:
-            model = FAPR(base, preset)
-            if model.has_specialists:  # untrained, it would skip the descriptors, which a fitted one pays for
-                model.rollback.family = "logistic"
-            yield f"{name} {preset}", model
+            yield f"{name} {preset}", FAPR(base, preset)
         elif name == baselines.SegRefiner.name:
             yield name, baselines.SegRefiner(base, baseline_preset)
         else:
@@ -122,11 +120,11 @@ def _models(
 
 def _routes(model: Method) -> Iterator[str | None]:
     """Force each way that a scan can take through the model, and name it."""
-    if not (isinstance(model, FAPR) and model.has_specialists):
+    if model.optional_route is None:
         yield None
         return
-    for route, threshold in (("skipped", NEVER), ("taken", 0.0)):
-        model.miss_router.threshold.fill_(threshold)
+    for route in "skipped", "taken":
+        model.force_route(route == "taken")
         yield route
 
 
@@ -144,7 +142,7 @@ def _count(model: Method, inputs: Sequence[Tensor], base: Macs) -> Macs:
     if not isinstance(model, baselines.CausalBridgeNet | baselines.SegRefiner):
         return count_macs(model, *inputs)
     # These take up to a minute a call, so only fvcore runs them. With no fused op or branch, shapes tell the rest.
-    refinement, arguments = _Refinement(model), (inputs[0], model.base(*inputs))
+    refinement, arguments = _Refinement(model), (inputs[0], model.base_output(*inputs))
     shapes = tree_map(lambda tensor: tensor.to("meta"), arguments)
     with reference():
         plain = count_executed(copy.deepcopy(refinement).to("meta"), *shapes)

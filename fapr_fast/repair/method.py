@@ -1,39 +1,29 @@
 """What FAPR and every baseline share: the way from a scan to a mask, and the hooks that `fit` calls."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fapr_fast.repair.scans import carry_over, check_scans, in_unit_range, resize
+from fapr_fast.metrics import MASK_THRESHOLD
+from fapr_fast.ops.backends import runs_definition
+from fapr_fast.ops.precision import low_precision
+from fapr_fast.repair.calibration import PIXELS, Calibration, soft_dice
+from fapr_fast.repair.result import Flag, Refined, Result
+from fapr_fast.repair.scans import carry_over, check_scans, in_unit_range, is_blank, resize
 
 if TYPE_CHECKING:
     from fapr_fast.bases import Base, BaseOutput
 
 
-class Result(NamedTuple):
-    mask: Tensor  # (N, 1, H, W) bool, at the input's size
-    probability: Tensor  # likewise
-    states: tuple[Tensor, ...]  # at the working size, from the base's map to the last repaired one
-    gates: tuple[Tensor, ...]  # at the working size
-    missed: Tensor  # (N,) bool: routed through the miss stage
-    rolled_back: Tensor  # (N,) bool: the base's map was restored
+class Route(NamedTuple):
+    """A costly part of a method that only some scans go through."""
 
-
-class Refined(NamedTuple):
-    """A method's work, at the working size."""
-
-    states: tuple[Tensor, ...]  # probability maps, the base's first and the method's last
-    gates: tuple[Tensor, ...] = ()
-    missed: Tensor | None = None
-    rolled_back: Tensor | None = None
-
-    def chosen(self) -> Tensor:
-        """The last state, or the first for the scans that are rolled back."""
-        if self.rolled_back is None:
-            return self.states[-1]
-        return torch.where(self.rolled_back.view(-1, 1, 1, 1), self.states[0], self.states[-1])
+    name: str
+    reported_as: str  # the field of `fit`'s report that holds the share of scans that took it
+    usual_share: float  # where there is no report
 
 
 class Example(NamedTuple):
@@ -44,18 +34,6 @@ class Example(NamedTuple):
     truth: Tensor  # (N, 1, H, W) float32, 0 or 1
 
 
-class Calibrated(nn.Module):
-    """A module whose own buffers stay in FP32 when it is cast lower: in BF16, a threshold of 0.9985 would be 1."""
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        exact = dict(self.named_buffers(recurse=False))
-        super()._apply(fn, recurse)
-        for name, before in exact.items():
-            if (after := self.get_buffer(name)).itemsize < torch.float32.itemsize:
-                setattr(self, name, before.to(after.device, torch.float32))
-        return self
-
-
 class Method(nn.Module):
     """A frozen base, and a way to improve its masks.
 
@@ -63,10 +41,12 @@ class Method(nn.Module):
     something to tune gives `calibrate`. A run stores the settings and every parameter and buffer.
 
     `accepted` is the verdict of `fit`. While it is False every scan is rolled back to the base's mask;
-    set it to True to get the repaired masks all the same.
+    set it to True to get the repaired masks all the same. `precision` and `route` are those of `load`.
     """
 
     name: ClassVar[str]
+    reads_features: ClassVar[bool] = True
+    optional_route: ClassVar[Route | None] = None
     like: Tensor  # follows `.to()`, so that it has the model's dtype and device
 
     def __init__(self, base: "Base") -> None:
@@ -74,9 +54,10 @@ class Method(nn.Module):
         if not isinstance(base, nn.Module) or not hasattr(base, "needs_prediction"):
             raise TypeError(f"base must come from fapr_fast.attach(model), got {type(base).__name__}")
         self.base = base
-        self.accepted = True
+        self.accepted, self.precision, self.route = True, "auto", "auto"
         device = next((weight.device for weight in base.parameters()), None)
         self.register_buffer("like", torch.zeros((), device=device), persistent=False)
+        self.calibration = Calibration().to(device)
 
     def settings(self) -> dict[str, Any]:
         """The constructor's keyword arguments, resolved and ready for JSON."""
@@ -86,8 +67,26 @@ class Method(nn.Module):
         """Where this method's training departs from the defaults of `training.Recipe`."""
         return {}
 
-    def reads_features(self) -> bool:
-        return True
+    def step_names(self) -> tuple[str, ...]:
+        """What the states after the base's are called. Steps without a name are numbered."""
+        return ()
+
+    def force_route(self, taken: bool) -> None:
+        """Send every scan through the `optional_route` from now on, or none."""
+
+    def exportable(self) -> "Method":
+        """This method, in a form that `torch.export` can follow."""
+        return self
+
+    def takes_low_precision(self, images: Tensor) -> bool:
+        """Only a CPU has the kernels, and they pass no gradient. A rejected repair returns the base's exact masks."""
+        plain_inference = images.is_cpu and not (self.training or images.requires_grad or runs_definition(images))
+        if not plain_inference or torch.compiler.is_compiling():
+            return False
+        return self.precision == "auto" and self.accepted and bool(self.calibration.faithful)
+
+    def base_output(self, images: Tensor, prediction: Tensor | None = None) -> "BaseOutput":
+        return (self.base if self.reads_features else self.base.mask_only)(images, prediction)
 
     def refine(self, images: Tensor, output: "BaseOutput") -> Refined:
         raise NotImplementedError
@@ -118,17 +117,34 @@ class Method(nn.Module):
     def run(self, images: Tensor, prediction: Tensor | None = None, repaired: bool = True) -> Result:
         """`forward` for inputs that are known to be good."""
         size, working = images.shape[2:], resize(images, self.base.size).to(self.like.dtype)
-        base = self.base if self.reads_features() else self.base.mask_only
-        output = base(working, None if prediction is None else resize(prediction, self.base.size))
-        refined = self.refine(working, output) if repaired else Refined((output.probability,))
         none = images.new_zeros(images.shape[0], dtype=torch.bool)
-        if repaired and not self.accepted:
-            refined = refined._replace(rolled_back=~none)
-        probability = resize(refined.chosen(), size)
+        with low_precision() if repaired and self.takes_low_precision(working) else nullcontext():
+            output = self.base_output(working, None if prediction is None else resize(prediction, self.base.size))
+            prior = output.probability
+            refined = self.refine(working, output) if repaired else Refined((prior,), routed=none)
+        blank = is_blank(working)
+        flag = blank.to(torch.uint8) if refined.flag is None else refined.flag.masked_fill(blank, Flag.BLANK)
+        rolled_back = flag > 0 if refined.rolled_back is None else (flag > 0) | refined.rolled_back
+        rolled_back = rolled_back if self.accepted else ~none
+        chosen = refined._replace(rolled_back=rolled_back).chosen()
+        sureness = soft_dice(chosen)
+        if refined.sureness is not None:
+            sureness = sureness.where(rolled_back, refined.sureness)
+        probability = resize(chosen, size)
         if prediction is not None:
-            probability = carry_over(prediction, resize(refined.states[0], size), probability).clamp(0, 1)
-        flags = (none if flag is None else flag for flag in (refined.missed, refined.rolled_back))
-        return Result(probability >= 0.5, probability, refined.states, refined.gates, *flags)
+            probability = carry_over(prediction, resize(prior, size), probability).clamp(0, 1)
+        return Result(
+            mask=probability >= MASK_THRESHOLD,
+            probability=probability,
+            confidence=self.calibration.confidence(sureness).masked_fill(blank, 0),
+            routed=~none if refined.routed is None else refined.routed,
+            cleared=(prior.amax(PIXELS) >= MASK_THRESHOLD) & (chosen.amax(PIXELS) < MASK_THRESHOLD),
+            missed=none if refined.missed is None else refined.missed,
+            rolled_back=rolled_back if repaired else none,
+            flag=flag,
+            steps=refined.states,
+            step_gates=refined.gates,
+        )
 
     # A Python flag costs no device synchronisation; as a tensor it travels with the weights.
     def get_extra_state(self) -> Tensor:

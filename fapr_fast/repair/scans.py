@@ -11,6 +11,9 @@ from fapr_fast.ops.registry import define_check
 
 # Resampling may overshoot [0, 1] by a rounding error.
 ROUNDING = 1e-4
+# A frame is blank if all but this share of it, which leaves room for text, lies this close to its mean.
+BLANK_SHARE, BLANK_SPREAD = 0.02, 0.05
+BLANK_GRID = 32
 
 
 def check_scans(images: Tensor, prediction: Tensor | None, needs_prediction: bool, device: torch.device) -> None:
@@ -40,6 +43,12 @@ def _check_range(maps: Tensor, name: str) -> None:
 
 # Returns the maps once they are known to lie in [0, 1].
 in_unit_range = define_check("in_unit_range(Tensor maps, str name) -> Tensor", _check_range)
+
+
+def is_blank(images: Tensor) -> Tensor:
+    """(N,) bool, judged from a grid of pixels."""
+    grid = images[:, :, :: max(images.shape[2] // BLANK_GRID, 1), :: max(images.shape[3] // BLANK_GRID, 1)].float()
+    return ((grid - grid.mean((2, 3), keepdim=True)).abs() > BLANK_SPREAD).float().mean((1, 2, 3)) < BLANK_SHARE
 
 
 def resize(maps: Tensor, size: tuple[int, ...] | None) -> Tensor:

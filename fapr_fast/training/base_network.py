@@ -74,7 +74,7 @@ def train_base(
         shape = {"arch": arch, "size": size, "options": options or {}}
         identity = {**shape, **asdict(recipe), "processes": session.ranks, "cases": dataset.digest.hexdigest()}
         if checkpoint:
-            checkpoint.begin(identity)
+            checkpoint.begin(identity, recipe)
             if checkpoint.finished:
                 load_weights(network.model, checkpoint.out / WEIGHTS)
                 session.say(f"{out} is already finished.")

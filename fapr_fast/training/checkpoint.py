@@ -12,7 +12,7 @@ from torch import Tensor
 from fapr_fast.files import require_new_folder, staged_file, staged_folder
 from fapr_fast.runs import write_tensors
 from fapr_fast.training.history import TABLE, History, write_table
-from fapr_fast.training.recipe import stored_settings
+from fapr_fast.training.recipe import Recipe
 
 Tensors = Mapping[str, Tensor]
 
@@ -39,11 +39,12 @@ class Checkpoint:
         with self._opened() as file:
             return json.loads(file.metadata()["notes"])["identity"]
 
-    def begin(self, identity: dict[str, Any]) -> None:
+    def begin(self, identity: dict[str, Any], recipe: Recipe) -> None:
         """`identity` holds all that decides the result. A run resumes only where it is unchanged."""
         self.identity = identity
         if self.finished or self.file.exists():
-            self._require_same(self.stored())
+            saved = self.stored()
+            self._require_same(saved | recipe.stored(saved))
 
     def save(self, groups: Mapping[str, Tensors], history: History, scaler: Mapping[str, Any]) -> None:
         tensors = {f"{group}/{name}": value for group, members in groups.items() for name, value in members.items()}
@@ -81,7 +82,6 @@ class Checkpoint:
             raise ValueError(f"{self.file} is damaged ({error}): delete its folder to start again") from error
 
     def _require_same(self, saved: Mapping[str, Any]) -> None:
-        saved = {**saved, **stored_settings(saved)}
         for name, value in json.loads(json.dumps(self.identity)).items():
             if saved.get(name) != value:
                 hashed = name in ("cases", "base")

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from fapr_fast import data, metrics
-from fapr_fast.bases import Base, BaseOutput
+from fapr_fast.bases import BaseOutput
 from fapr_fast.bases.base import Size
 from fapr_fast.data import Case
 from fapr_fast.data.case import SPLITS, Split, listing
 from fapr_fast.data.parallel import map_ahead
-from fapr_fast.repair.method import Example
+from fapr_fast.repair.method import Example, Method
 from fapr_fast.repair.scans import resize
 from fapr_fast.training.session import Session
 from fapr_fast.training.spool import Slot, Spool
@@ -35,8 +35,8 @@ class Batch(NamedTuple):
     output: BaseOutput | None = None
     binary_sizes: Sequence[Size | None] = ()  # of each prediction that was saved as a binary mask
 
-    def through(self, base: Base) -> Example:
-        output = base(self.images, self.prediction) if self.output is None else self.output
+    def through(self, model: Method) -> Example:
+        output = model.base_output(self.images, self.prediction) if self.output is None else self.output
         return Example(self.images, output, self.truth)
 
 
@@ -137,7 +137,7 @@ class Dataset:
                 self.digest.update(value.numpy().data)
 
     @torch.no_grad()
-    def survey(self, base: Base, keep_outputs: bool) -> Tensor:
+    def survey(self, model: Method, keep_outputs: bool) -> Tensor:
         """Run the base once and return each case's Dice.
 
         A frozen base gives the same features in every epoch, so they are kept if they fit the cache.
@@ -145,7 +145,7 @@ class Dataset:
         budget = min(self.session.recipe.cache_gb * 1e9, shutil.disk_usage(tempfile.gettempdir()).free / 2)
         dice = torch.empty(len(self.cases))
         for batch in self.batches(range(len(self.cases)), "base", outputs=False):
-            output = batch.through(base).output
+            output = batch.through(model).output
             if not output.probability.isfinite().all():
                 raise ValueError(f"the base gives NaN on {listing(self.cases[index].name for index in batch.indices)}")
             dice[batch.indices] = dice_of(output.probability, batch.truth)

@@ -12,17 +12,20 @@ from fapr_fast import runs
 from fapr_fast.bases.storage import recorded_splits
 from fapr_fast.data import Case
 from fapr_fast.devices import choose_device
-from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.method import Method
+from fapr_fast.repair.reader.method import SecondReader
+from fapr_fast.repair.specialists.method import Specialists
 from fapr_fast.training.checkpoint import Checkpoint
-from fapr_fast.training.consensus import ConsensusTask
 from fapr_fast.training.dataset import Dataset, repeated
 from fapr_fast.training.history import write_history
 from fapr_fast.training.loop import Loop
-from fapr_fast.training.recipe import Recipe, stored_settings
+from fapr_fast.training.reader.task import ReaderTask
 from fapr_fast.training.session import open_session
-from fapr_fast.training.tasks import FAPRTask, MethodTask
+from fapr_fast.training.specialists.task import SpecialistsTask
+from fapr_fast.training.tasks import MethodTask
 from fapr_fast.training.verdict import Report, describe_base, judge
+
+TASKS: dict[type, type[MethodTask]] = {SecondReader: ReaderTask, Specialists: SpecialistsTask, Method: MethodTask}
 
 
 def fit(
@@ -37,7 +40,7 @@ def fit(
 ) -> Report:
     """Train `model` in place, judge it on the validation cases, and save it as the new run folder `out`.
 
-    `settings` are fields of `Recipe`, and override the model's preset. The model ends in eval mode, on the
+    `settings` are fields of the method's `Recipe`, and override its preset. The model ends in eval mode, on the
     device where it began. Unless it beat its base, `model.accepted` is False and it returns the base's masks.
     """
     if not isinstance(model, Method):
@@ -48,10 +51,11 @@ def fit(
         raise ValueError("resume needs `out`, the folder of the run to continue")
     checkpoint = None if out is None else Checkpoint(out, runs.RECORD, resume)
     stored = checkpoint.stored() if checkpoint else {}
+    kind = task_for(model)
     # A run goes on with the recipe that it began with, even if its preset has changed since.
-    resumed = stored_settings(stored) if stored.get("preset") == model.settings().get("preset") else {}
-    recipe = Recipe.of({**model.recipe(), **resumed, **settings})
-    task = _task_for(model)(model, recipe)
+    resumed = kind.recipe_kind.stored(stored) if stored.get("preset") == model.settings().get("preset") else {}
+    recipe = kind.recipe_kind.of({**model.recipe(), **resumed, **settings})
+    task = kind(model, recipe)
     if any(weight.dtype != torch.float32 for weight in task.weights()):
         raise TypeError('fit needs float32 weights: for mixed precision, pass precision="bf16" or "fp16"')
 
@@ -74,7 +78,7 @@ def fit(
             "cases": dataset.digest.hexdigest(),
         }
         if checkpoint:
-            checkpoint.begin(identity)
+            checkpoint.begin(identity, recipe)
             if checkpoint.finished:
                 report = _reopen(model, checkpoint.out)
                 unless_judged.pop_all()
@@ -82,8 +86,8 @@ def fit(
                 return report
 
         session.say(f"{base.describe()}\nDevice: {chosen}, {recipe.precision}")
-        frozen = not list(base.trainable_parameters())
-        base_dice = session.averaged(dataset.survey(base, frozen and not recipe.augment and bool(task.weights())))
+        reuses_outputs = bool(task.weights()) and not task.base_weights() and not recipe.augment
+        base_dice = session.averaged(dataset.survey(model, reuses_outputs))
         session.say(describe_base(dataset, base_dice))
         examples = repeated(task.examples(dataset.train, base_dice), recipe.epoch_scans)
         model.accepted = False  # so that a fit that is cut short leaves the base's masks, not half-trained ones
@@ -107,10 +111,8 @@ def fit(
         return report
 
 
-def _task_for(model: Method) -> type[MethodTask]:
-    if not isinstance(model, FAPR):
-        return MethodTask
-    return FAPRTask if model.has_specialists else ConsensusTask
+def task_for(model: Method) -> type[MethodTask]:
+    return next(TASKS[kind] for kind in type(model).__mro__ if kind in TASKS)
 
 
 @contextmanager

@@ -6,40 +6,17 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 
-from fapr_fast.ops.corrupt import MAX_STRENGTH
-from fapr_fast.repair import LossSettings
-from fapr_fast.repair.reader.hub import DINOV2
-
 AUTO = "auto"
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-_POSITIVE = (
-    "epochs",
-    "batch_size",
-    "learning_rate",
-    "rate_factor",
-    "clip_norm",
-    "corruption_strength",
-    "router_learning_rate",
-)
-_SHARES = (
-    "warmup",
-    "replay_below",
-    "corruption",
-    "tversky",
-    "gross_miss_dice",
-    "needed_above",
-    "miss_precision",
-    "least_presence",
-)
 
 
 @dataclass(frozen=True)
-class Recipe(LossSettings):
-    """The defaults are the paper's, where it gives them. docs/training.md explains each."""
+class Recipe:
+    """The settings that all training has. The defaults are the paper's, where it gives them."""
 
     epochs: int = 80
     epoch_scans: int = 0  # an epoch repeats the training cases until it has about this many
@@ -59,18 +36,9 @@ class Recipe(LossSettings):
     keep_best: bool = True  # the epoch with the best validation Dice, rather than the last
     confidence: float = 0.975  # one-sided, that a repair's gain must have to be accepted
 
-    # The preset `reader` alone reads these.
-    pretrained: str = DINOV2
-    tune_copy_below: int = 200  # training cases
-    presence_weight: float = 0.5
-    least_presence: float = 0.7
-
-    # The specialists alone read the rest.
-    replay_below: float = 0.7
-    router_epochs: int = 10
-    router_learning_rate: float = 2e-3
-    miss_precision: float = 0.5
-    rollback: bool = True
+    owner: ClassVar[str] = ""  # the presets that read a subclass's settings
+    positive: ClassVar[tuple[str, ...]] = ("epochs", "batch_size", "learning_rate", "rate_factor", "clip_norm")
+    shares: ClassVar[tuple[str, ...]] = ("warmup",)
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -79,28 +47,32 @@ class Recipe(LossSettings):
             accepted = int | float if kind is float else kind
             if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
                 raise TypeError(f"{name} must be of type {kind.__name__}, got {value!r}")
-            if kind in (int, float) and not (0 <= value < math.inf and (value > 0 or name not in _POSITIVE)):
-                raise ValueError(f"{name} must be {'above' if name in _POSITIVE else 'at least'} 0, got {value}")
-            if name in _SHARES and value > 1:
+            if kind in (int, float) and not (0 <= value < math.inf and (value > 0 or name not in self.positive)):
+                raise ValueError(f"{name} must be {'above' if name in self.positive else 'at least'} 0, got {value}")
+            if name in self.shares and value > 1:
                 raise ValueError(f"{name} must lie in [0, 1], got {value}")
-        if self.corruption_strength > MAX_STRENGTH:
-            raise ValueError(f"corruption_strength must be at most {MAX_STRENGTH}, got {self.corruption_strength}")
         if not 0.5 < self.confidence < 1:
             raise ValueError(f"confidence must lie between 0.5 and 1, got {self.confidence}")
         if self.precision not in (AUTO, *PRECISIONS):
             raise ValueError(f"precision must be one of {AUTO}, {', '.join(PRECISIONS)}, got {self.precision!r}")
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any]) -> "Recipe":
-        known = [field.name for field in fields(cls)]
-        if unknown := settings.keys() - known:
-            raise ValueError(f"unknown setting {min(unknown)!r}: choose from {', '.join(known)}")
+    def names(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Self:
+        for name in sorted(settings.keys() - cls.names()):
+            for other in Recipe.__subclasses__():
+                if name in other.names():
+                    raise ValueError(f"the setting {name} needs {other.owner}, and has no meaning here")
+            raise ValueError(f"unknown setting {name!r}: choose from {', '.join(cls.names())}")
         return cls(**settings)
 
-    def changed_for_specialists(self) -> list[str]:
-        """The settings of the specialists that do not have their defaults."""
-        names = [field.name for field in fields(self)]
-        return [name for name in names[names.index("replay_below") :] if getattr(self, name) != getattr(Recipe, name)]
+    @classmethod
+    def stored(cls, record: Mapping[str, Any]) -> dict[str, Any]:
+        """These settings among a run's fields. One that is newer than the run has its default, as the run behaved."""
+        return {field.name: record.get(field.name, field.default) for field in fields(cls)} if record else {}
 
     def rate_at(self, peak: float, progress: float) -> float:
         """A linear rise to `peak` and a cosine decay from it, as `progress` goes from 0 to 1."""
@@ -110,18 +82,13 @@ class Recipe(LossSettings):
         return final + (peak - final) * (1 + math.cos(math.pi * (progress - self.warmup) / (1 - self.warmup))) / 2
 
 
-def stored_settings(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The recipe among a run's fields. A setting that is newer than the run has its default, as the run behaved."""
-    return {field.name: record.get(field.name, field.default) for field in fields(Recipe)} if record else {}
-
-
-def read_settings(path: str | Path) -> dict[str, Any]:
-    """The settings in a TOML or JSON file. A run's run.json gives that run's recipe."""
+def read_settings(path: str | Path, kind: type[Recipe]) -> dict[str, Any]:
+    """The settings in a TOML or JSON file. A run's run.json gives those of its recipe that `kind` has."""
     content = _read(Path(path))
     settings = content.get("recipe", content)
     if not isinstance(settings, dict):
         raise ValueError(f"{path} must map names of settings to values")
-    return stored_settings(settings) if "identity" in content else settings
+    return {name: settings[name] for name in kind.names() if name in settings} if "identity" in content else settings
 
 
 def read_preset(path: str | Path) -> str | None:

@@ -65,7 +65,7 @@ class Report:
 def judge(model: Method, dataset: Dataset, base_dice: Tensor, history: History) -> Report:
     dice, missed, rolled_back = base_dice.clone(), 0, 0
     for batch in dataset.batches(dataset.val, "verdict"):
-        refined = model.refine(batch.images, batch.through(model.base).output)
+        refined = model.refine(batch.images, batch.through(model).output)
         # Without the rollback, which was chosen to hide the worst of these very cases.
         dice[batch.indices] = dice_of(refined.states[-1], batch.truth)
         missed += 0 if refined.missed is None else int(refined.missed.sum())

@@ -10,7 +10,6 @@ import torch
 
 import fapr_fast as fapr
 from fapr_fast import audit, runs
-from fapr_fast.audit.steps import FAPR_STAGES
 from fapr_fast.audit.summary import Questions, summarise
 from fapr_fast.cli import main
 from fapr_fast.data import with_predictions
@@ -186,8 +185,7 @@ def test_a_run_adds_its_steps_and_marks_its_cases(write_study, tmp_path, accepte
     steps = {step["step"]: (step["fixed"], step["broken"]) for step in summary["lesions"]["steps"]["all"]}
     returned = {} if accepted else {"verdict of fit": (2, 0)}
     assert (
-        steps
-        == dict(zip(FAPR_STAGES.values(), [(0, 0), (0, 0), (0, 2)], strict=True)) | {"rollback": (0, 0)} | returned
+        steps == dict(zip(model.step_names(), [(0, 0), (0, 0), (0, 2)], strict=True)) | {"rollback": (0, 0)} | returned
     )
     assert summary["lesions"]["branches"]["repair"]["lost"] == {"found": 2, "localised": 0, "outlined": 0}
     assert summary["run"] == {"method": "fapr", "accepted": accepted, "differs": {"before": 0, "after": 0}}

@@ -35,9 +35,9 @@ def test_a_run_is_measured_on_both_routes_and_at_its_own_rate(tmp_path, capsys):
     report = json.loads(out.read_text())
     table = {(line["label"], line["miss_route"]): line["figures"] for line in report["table"]}
     skipped, taken, expected = (table["fapr (fitted)", route] for route in ("skipped", "taken", "at its rate"))
-    assert 1.4 < taken["added_nominal"] / skipped["added_nominal"] < 1.5  # three stages for two, and the same routers
+    assert 1.35 < taken["added_nominal"] / skipped["added_nominal"] < 1.5  # three stages for two; the encoder is shared
     assert expected["executed"] == 0.75 * skipped["executed"] + 0.25 * taken["executed"]
-    assert skipped["nominal"] - skipped["added_nominal"] == table["base", None]["nominal"] > 0
+    assert skipped["nominal"] - skipped["added_nominal"] == table["base", None]["nominal"] == 0
     assert 0 < skipped["added_executed"] < skipped["added_nominal"] / 2
     assert table["threshold", None]["added_nominal"] == 0
     printed = capsys.readouterr().out

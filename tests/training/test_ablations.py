@@ -4,7 +4,7 @@ import torch
 import fapr_fast as fapr
 from fapr_fast.repair.specialists.ablations import ABLATIONS, AblatedRepair
 from fapr_fast.repair.specialists.losses import map_loss, repair_losses
-from fapr_fast.training import Recipe
+from fapr_fast.training.specialists.recipe import SpecialistsRecipe
 
 CHANNELS, SIZES = (4, 4, 4), fapr.Architecture((8,), groups=2)
 MISSED = torch.tensor([True, False, True])
@@ -79,7 +79,7 @@ def test_the_loss_follows_the_wiring(whole, inputs, ablation, stage, read):
     false = (result.states[read] >= 0.5) & (truth == 0)
     steps = [None] * 3
     steps[stage] = result.steps[stage]._replace(gate_logit=torch.where(false, 50.0, -50.0))
-    terms = repair_losses(result._replace(steps=tuple(steps)), truth, Recipe(), repair)
+    terms = repair_losses(result._replace(steps=tuple(steps)), truth, SpecialistsRecipe(), repair)
     assert terms["gate"] < 1e-6 and terms["final"] == pytest.approx(map_loss(result.probability, truth))
 
 

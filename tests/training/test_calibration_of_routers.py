@@ -10,12 +10,12 @@ from fapr_fast.data import load_truth
 from fapr_fast.repair.scans import resize
 from fapr_fast.repair.specialists.miss_router import NEVER
 from fapr_fast.repair.specialists.rollback import FAMILIES
-from fapr_fast.training import Recipe
 from fapr_fast.training.augment import augmented
 from fapr_fast.training.dataset import Batch, Dataset
-from fapr_fast.training.miss import best_threshold, corrupted, gross_miss
-from fapr_fast.training.rollback import Outcomes, choose_rollback, fit_families
 from fapr_fast.training.session import Session
+from fapr_fast.training.specialists.miss import best_threshold, corrupted, gross_miss
+from fapr_fast.training.specialists.recipe import SpecialistsRecipe
+from fapr_fast.training.specialists.rollback import Outcomes, choose_rollback, fit_families
 
 
 def outcomes(count, harm_above=1.0):
@@ -61,8 +61,8 @@ def test_the_miss_threshold_has_the_best_f1_of_the_precise_ones(seed, least):
 
 def test_a_router_that_cannot_find_the_misses_routes_nothing():
     scores, ranks = torch.linspace(0.99, 0.01, 65), torch.arange(65)
-    assert best_threshold(scores, ranks == 45, Recipe().miss_precision) == NEVER
-    assert (scores >= best_threshold(scores, ranks == 1, Recipe().miss_precision)).sum() == 2
+    assert best_threshold(scores, ranks == 45, SpecialistsRecipe().miss_precision) == NEVER
+    assert (scores >= best_threshold(scores, ranks == 1, SpecialistsRecipe().miss_precision)).sum() == 2
 
 
 def test_without_a_miss_in_validation_none_of_it_is_routed():
@@ -74,21 +74,29 @@ def test_a_gross_miss_needs_a_lesion():
     truth, prior = torch.zeros(2, 4, 1, 1, 40)
     truth[:3, ..., :20] = 1
     prior[1, ..., 19:39] = prior[2, ..., 17:37] = prior[3] = 1
-    assert gross_miss(prior, truth, Recipe()).tolist() == [True, True, False, False]  # Dice 0, 0.05, 0.15; normal
-    assert gross_miss(prior, truth, Recipe(gross_miss_dice=0.2)).tolist() == [True, True, True, False]
+    # Dice 0, 0.05 and 0.15, then a normal scan.
+    assert gross_miss(prior, truth, SpecialistsRecipe()).tolist() == [
+        True,
+        True,
+        False,
+        False,
+    ]
+    assert gross_miss(prior, truth, SpecialistsRecipe(gross_miss_dice=0.2)).tolist() == [True, True, True, False]
 
 
 @pytest.mark.parametrize("chance", [0, 0.55, 1])
 def test_priors_are_corrupted_at_the_given_rate(chance):
     prior, truth = torch.full((1000, 1, 8, 8), 0.5), torch.ones(1000, 1, 8, 8)
-    replaced = (corrupted(prior, Batch([], truth, truth), Recipe(corruption=chance)) != prior).flatten(1).any(1)
+    replaced = (
+        (corrupted(prior, Batch([], truth, truth), SpecialistsRecipe(corruption=chance)) != prior).flatten(1).any(1)
+    )
     assert replaced.float().mean() == pytest.approx(chance, abs=0.05 * (0 < chance < 1))
 
 
 @pytest.mark.parametrize("augment", [False, True])
 @pytest.mark.parametrize(("saved", "working"), [(32, 32), (32, 20), (16, 32)])
 def test_a_corruption_is_as_hard_as_the_prediction_that_it_replaces(cases, tmp_path, saved, working, augment):
-    given, recipe = [], Recipe(corruption=1)
+    given, recipe = [], SpecialistsRecipe(corruption=1)
     for number, case in enumerate(case for case in cases if case.split != "test"):
         mask = resize(load_truth(case)[None].float(), (saved, saved))[0, 0].round()
         np.save(tmp_path / f"{number}.npy", 0.1 + 0.8 * mask if number % 2 else mask)

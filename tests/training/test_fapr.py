@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import fapr_fast as fapr
 from fapr_fast.bases import PredictionsBase
 from fapr_fast.data.phantoms import phantom
-from fapr_fast.repair.fapr import MISS_WIDTHS
+from fapr_fast.repair.specialists.method import MISS_WIDTHS
 from fapr_fast.repair.specialists.miss_router import MissRouter
 
 

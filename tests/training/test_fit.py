@@ -17,7 +17,8 @@ from fapr_fast.training import Recipe, read_settings
 from fapr_fast.training.augment import augmented
 from fapr_fast.training.dataset import Batch, with_splits
 from fapr_fast.training.loop import Loop
-from fapr_fast.training.tasks import FAPRTask
+from fapr_fast.training.specialists.recipe import SpecialistsRecipe
+from fapr_fast.training.specialists.task import SpecialistsTask
 
 
 def stacked(cases, split):
@@ -138,7 +139,9 @@ def test_each_setting_changes_the_result(toy, cases, usual, quick_fit, same_weig
 
 
 def test_hard_cases_appear_twice(toy):
-    examples = FAPRTask(toy.model(), Recipe()).examples([0, 1, 3], torch.tensor([0.9, 0.69, 0.1, 0.71]))
+    examples = SpecialistsTask(toy.model(), SpecialistsRecipe()).examples(
+        [0, 1, 3], torch.tensor([0.9, 0.69, 0.1, 0.71])
+    )
     assert sorted(examples) == [0, 1, 1, 3]
 
 
@@ -181,6 +184,7 @@ def test_augmentation_moves_image_truth_and_prediction_together():
     ("settings", "error", "cause"),
     [
         ({"epocs": 3}, ValueError, "unknown setting 'epocs'"),
+        ({"least_presence": 0.7}, ValueError, "least_presence needs the preset reader"),
         ({"epochs": 0}, ValueError, "epochs must be above 0"),
         ({"epochs": True}, TypeError, "epochs must be of type int"),
         ({"learning_rate": float("nan")}, ValueError, "learning_rate"),
@@ -207,7 +211,7 @@ def test_flags_override_a_settings_file_and_the_run_repeats_from_its_record(toy,
     command = ["fit", str(table), "--base", toy.spec, "--preset", "compact", "--device", "cpu", "--out"]
     flags = ["--settings", str(tmp_path / "recipe.toml"), "--epochs", "1", "--set", "rollback=false"]
     assert main([*command, str(tmp_path / "first"), *flags]) == 0
-    recipe = read_settings(tmp_path / "first" / "run.json")
+    recipe = read_settings(tmp_path / "first" / "run.json", SpecialistsRecipe)
     assert (recipe["epochs"], recipe["corruption"], recipe["rollback"]) == (1, 0.25, False)
     del command[4:6]  # the record names the preset too
     assert main([*command, str(tmp_path / "again"), "--settings", str(tmp_path / "first" / "run.json")]) == 0
@@ -246,6 +250,11 @@ def test_train_base_writes_a_base_that_scores_as_reported(table, cases, tmp_path
     images, truth = stacked(cases, "val")
     probability = fapr.bases.open_base(tmp_path / "base")(images).probability
     assert fapr.metrics.dice(probability, truth).mean().item() == pytest.approx(best, abs=1e-3)
+
+
+def test_train_base_refuses_a_methods_setting(table, tmp_path, capsys):
+    assert main(["train-base", str(table), "--out", str(tmp_path / "base"), "--set", "tune_copy_below=0"]) == 1
+    assert "tune_copy_below needs the preset reader" in capsys.readouterr().err
 
 
 def test_kan_layers_learn_a_hundred_times_faster(cases):

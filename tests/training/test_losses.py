@@ -5,7 +5,7 @@ import torch.nn.functional as F
 import fapr_fast as fapr
 from fapr_fast.repair.losses import balanced_bce, tversky
 from fapr_fast.repair.specialists.losses import TERMS, repair_losses
-from fapr_fast.training import Recipe
+from fapr_fast.training.specialists.recipe import SpecialistsRecipe
 
 
 def by_definition(result, truth, recipe):
@@ -56,14 +56,14 @@ def test_every_term_matches_its_definition(settings):
     truth[1], prior[2] = 0, 0.1 + 0.8 * truth[2]
     features = [torch.randn(4, 4, side, side) for side in (8, 4, 2)]
     result = fapr.Repair((4, 4, 4), "compact")(prior, features, torch.tensor([True, False, False, True]))
-    terms = {name: term.item() for name, term in repair_losses(result, truth, Recipe(**settings)).items()}
-    assert terms == pytest.approx(by_definition(result, truth, Recipe(**settings)), rel=1e-4)
+    terms = {name: term.item() for name, term in repair_losses(result, truth, SpecialistsRecipe(**settings)).items()}
+    assert terms == pytest.approx(by_definition(result, truth, SpecialistsRecipe(**settings)), rel=1e-4)
 
 
 def test_a_certain_mistake_has_a_finite_gradient():
     repair, truth = fapr.Repair((4, 4, 4), "compact"), torch.ones(1, 1, 8, 8)
     result = repair(1 - truth, [torch.randn(1, 4, side, side) for side in (4, 2, 1)], torch.tensor([True]))
-    sum(repair_losses(result, truth, Recipe()).values()).backward()
+    sum(repair_losses(result, truth, SpecialistsRecipe()).values()).backward()
     assert all(weight.grad.isfinite().all() for weight in repair.parameters())
 
 

@@ -19,8 +19,9 @@ from fapr_fast.export import export
 from fapr_fast.ops.backends import warn_once
 from fapr_fast.repair.reader.dinov2 import DINOv2
 from fapr_fast.repair.reader.vote import Opinions
+from fapr_fast.repair.result import Result
 from fapr_fast.training import Recipe, loop
-from fapr_fast.training.consensus import affordable_presence, proven_best
+from fapr_fast.training.reader.task import affordable_presence, proven_best
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +44,8 @@ def stages(toy):
     def run(first, second, presence=9.0, least_presence=0.0):
         consensus.least_presence.fill_(least_presence)
         first, second = (torch.tensor(row, dtype=torch.float32).view(1, 1, 1, -1) for row in (first, second))
-        return consensus.stages(Opinions(first.sigmoid(), first, second, torch.tensor([presence])))
+        refined = consensus.stages(Opinions(first.sigmoid(), first, second, torch.tensor([presence])))
+        return Result(*[None] * 5, refined.missed, None, None, refined.states, refined.gates)
 
     return run
 

@@ -8,7 +8,8 @@ import torch
 
 from fapr_fast import runs
 from fapr_fast.cli import main
-from fapr_fast.training import loop, procedure, tasks, train_base
+from fapr_fast.training import loop, procedure, train_base
+from fapr_fast.training.specialists import task
 
 # Kills the process as the second checkpoint is about to replace the first.
 KILLED = """
@@ -78,7 +79,7 @@ def test_resuming_a_finished_run_changes_nothing(toy, fitted, same_weights):
 
 
 def test_a_non_finite_loss_keeps_the_checkpoint_for_the_same_job_only(toy, cases, quick_fit, tmp_path, monkeypatch):
-    checkpoint, losses, good = tmp_path / "run.checkpoint" / "checkpoint.safetensors", tasks.repair_losses, []
+    checkpoint, losses, good = tmp_path / "run.checkpoint" / "checkpoint.safetensors", task.repair_losses, []
 
     def poisoned(*arguments):
         if checkpoint.exists():
@@ -86,7 +87,7 @@ def test_a_non_finite_loss_keeps_the_checkpoint_for_the_same_job_only(toy, cases
         return {name: term * (torch.nan if good else 1) for name, term in losses(*arguments).items()}
 
     with monkeypatch.context() as patch, pytest.raises(FloatingPointError, match="epoch 1 is intact"):
-        patch.setattr(tasks, "repair_losses", poisoned)
+        patch.setattr(task, "repair_losses", poisoned)
         quick_fit(toy.model(), cases, tmp_path / "run", epochs=2)
     assert [checkpoint.read_bytes()] == good and not (tmp_path / "run").exists()
     assert len((checkpoint.parent / "history.csv").read_text().splitlines()) == 2

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import fapr_fast as fapr
 from fapr_fast import runs
+from fapr_fast.repair.specialists.method import Specialists
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 
@@ -99,7 +100,7 @@ def test_an_existing_run_is_never_overwritten(toy, cases, run, quick_fit):
 
 
 def test_a_subclass_is_not_stored_as_its_parent(toy, tmp_path):
-    class Custom(fapr.FAPR):
+    class Custom(Specialists):
         pass
 
     with pytest.raises(TypeError, match="only the built-in methods"):

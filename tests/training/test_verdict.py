@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fapr_fast.repair.method import Refined
+from fapr_fast.repair.result import Refined
 from fapr_fast.training import Recipe
 from fapr_fast.training.dataset import Batch
 from fapr_fast.training.verdict import judge

@@ -18,8 +18,9 @@ class TunedCopy(AttachedBase):
         self._drop_fused()
         return super().train(mode)
 
-    def forward(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
-        return self.outputs(images) if self.training and torch.is_grad_enabled() else super().forward(images)
+    def mask_only(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
+        learns = self.training and torch.is_grad_enabled()
+        return self.outputs(images, with_features=False) if learns else super().mask_only(images)
 
 
 def can_be_tuned(base: Base) -> bool:

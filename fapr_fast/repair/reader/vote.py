@@ -1,7 +1,7 @@
-"""The three stages, all moving towards one candidate: the consensus of the base and a second reader.
+"""The consensus of the base and a second reader.
 
-A base has usually been trained on the cases that a repair trains on. Gates learned there meet few real failures and
-come to trust the base, so these gates are rules.
+A base has usually been trained on the cases that a repair trains on. A rule learned there would meet few real failures
+and come to trust the base, so the vote is fixed.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,14 +12,14 @@ from torch import Tensor
 
 from fapr_fast.metrics import GROSS_MISS_DICE, MASK_THRESHOLD
 from fapr_fast.ops.backends import warn_once
-from fapr_fast.repair.method import Calibrated, Refined
+from fapr_fast.repair.calibration import PIXELS, Calibrated
 from fapr_fast.repair.reader.network import Reader, ReaderSize
 from fapr_fast.repair.reader.tuned import TunedCopy
+from fapr_fast.repair.result import Refined
 
 if TYPE_CHECKING:
     from fapr_fast.bases import Base, BaseOutput
 
-PIXELS = (1, 2, 3)
 # The most that the base's logits count for. Saved masks are often 0 or 1, which no reader could outvote.
 MODEL_LOGIT_LIMIT, SAVED_LOGIT_LIMIT = 10.0, 4.0
 
@@ -51,7 +51,7 @@ class Consensus(Calibrated):
         second = F.interpolate(logits.float(), output.logits.shape[2:], mode="bilinear")
         if second.requires_grad and not torch.compiler.is_compiling():
             second.register_hook(self._warn_if_silent)
-        first = (output if self.tuned_copy is None else self.tuned_copy(images)).logits.float()
+        first = (output if self.tuned_copy is None else self.tuned_copy.mask_only(images)).logits.float()
         return Opinions(output.probability, first.clamp(-self.limit, self.limit), second, presence.float())
 
     def _warn_if_silent(self, gradient: Tensor) -> None:
@@ -70,12 +70,10 @@ class Consensus(Calibrated):
         return (vote - cut).sigmoid().to(opinions.prior.dtype), (opinions.presence + peak.flatten() / 2).sigmoid()
 
     def stages(self, opinions: Opinions) -> Refined:
-        prior, (candidate, presence) = opinions.prior, self.candidate(opinions, self.share)
-        candidate = candidate * (presence >= self.least_presence).view(-1, 1, 1, 1)
+        prior, (voted, presence) = opinions.prior, self.candidate(opinions, self.share)
+        candidate = voted * (presence >= self.least_presence).view(-1, 1, 1, 1)
         before, after = prior >= MASK_THRESHOLD, candidate >= MASK_THRESHOLD
         areas = before.sum(PIXELS), after.sum(PIXELS)
         missed = (2 * (before & after).sum(PIXELS) < GROSS_MISS_DICE * sum(areas)) & (areas[1] > 0)
-        routed, adds = missed.view(-1, 1, 1, 1), candidate > prior
-        completed = torch.maximum(prior, candidate)
-        gates = tuple(gate.to(prior.dtype) for gate in (adds & routed, adds & ~routed, candidate < prior))
-        return Refined((prior, torch.where(routed, completed, prior), completed, candidate), gates, missed)
+        tuned = () if self.tuned_copy is None else (opinions.first.sigmoid().to(prior.dtype),)
+        return Refined((prior, *tuned, voted, candidate), None, missed)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fapr_fast.repair.method import Calibrated
+from fapr_fast.repair.calibration import Calibrated
 
 # The router runs on every call, so it reads thumbnails: its cost hardly depends on the scan's size.
 THUMBNAIL = 32

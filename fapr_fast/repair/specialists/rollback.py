@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fapr_fast import ops
-from fapr_fast.repair.method import Calibrated
+from fapr_fast.repair.calibration import Calibrated
 
 FAMILIES = ("never", "logistic", "tree", "forest", "boosting")
 DESCRIPTORS = 10

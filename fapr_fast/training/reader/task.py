@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.losses import tversky
+from fapr_fast.repair.reader.method import SecondReader
 from fapr_fast.repair.reader.tuned import can_be_tuned, tuned_copy
 from fapr_fast.training.dataset import Batch, Dataset, dice_of
-from fapr_fast.training.recipe import Recipe
+from fapr_fast.training.reader.recipe import ReaderRecipe
 from fapr_fast.training.tasks import MethodTask
 from fapr_fast.training.verdict import LESION_ALLOWANCE
 
@@ -22,15 +22,12 @@ SHARES_BESIDE_A_COPY = (0.3, 0.1, 0.5, 0.7, 0.9)
 STANDARD_ERRORS = 1.5
 
 
-class ConsensusTask(MethodTask):
+class ReaderTask(MethodTask):
     """The reader learns from scans and true masks alone: the base's masks of its own training scans are too good."""
 
-    model: FAPR
-
-    def __init__(self, model: FAPR, recipe: Recipe) -> None:
-        if unread := recipe.changed_for_specialists():
-            raise ValueError(f"the preset reader has no specialists, so {unread[0]} needs the preset compact or paper")
-        super().__init__(model, recipe)
+    model: SecondReader
+    recipe: ReaderRecipe
+    recipe_kind = ReaderRecipe
 
     @property
     def shares(self) -> tuple[float, ...]:
@@ -48,7 +45,7 @@ class ConsensusTask(MethodTask):
         copy, ((batch,),) = tuned_copy(base), dataset.steps([dataset.train[:1]])
         try:
             with dataset.session.autocast():
-                logits = copy.train()(batch.images).logits
+                logits = copy.train().mask_only(batch.images).logits
             logits.sum().backward()
         except RuntimeError as error:
             cause = str(error).partition("\n")[0][:120]
@@ -81,11 +78,8 @@ class ConsensusTask(MethodTask):
             "presence": self.recipe.presence_weight * F.binary_cross_entropy_with_logits(presence.float(), has_lesion),
         }
         if consensus.tuned_copy is not None:
-            terms["copy"] = mask_loss(consensus.tuned_copy(batch.images).logits, batch.truth, has_lesion)
+            terms["copy"] = mask_loss(consensus.tuned_copy.mask_only(batch.images).logits, batch.truth, has_lesion)
         return terms
-
-    def weights(self) -> list[nn.Parameter]:
-        return self.own_weights()
 
     def fast_weights(self) -> list[nn.Parameter]:
         """Those that start from nothing."""
@@ -96,7 +90,7 @@ class ConsensusTask(MethodTask):
         consensus, rows = self.model.consensus, []
         lesions = [index for index in dataset.val if dataset.has_lesion[index]]
         for batch in dataset.batches(lesions, "calibration"):
-            opinions = consensus.opinions(batch.images, batch.through(self.model.base).output)
+            opinions = consensus.opinions(batch.images, batch.through(self.model).output)
             maps, presence = zip(*(consensus.candidate(opinions, share) for share in self.shares), strict=True)
             dice = torch.stack([dice_of(candidate, batch.truth) for candidate in maps], 1)
             rows.append((dice_of(opinions.prior, batch.truth), dice, torch.stack(presence, 1).cpu()))

@@ -7,10 +7,10 @@ from fapr_fast.repair.losses import balanced_bce
 from fapr_fast.repair.specialists.losses import corrupt_priors, gross_miss
 from fapr_fast.repair.specialists.miss_router import NEVER, MissRouter
 from fapr_fast.training.dataset import Batch, Dataset, as_saved, shuffled
-from fapr_fast.training.recipe import Recipe
+from fapr_fast.training.specialists.recipe import SpecialistsRecipe
 
 
-def corrupted(prior: Tensor, batch: Batch, recipe: Recipe) -> Tensor:
+def corrupted(prior: Tensor, batch: Batch, recipe: SpecialistsRecipe) -> Tensor:
     # Among binary masks, a soft corruption would give itself away.
     def restyle(damaged: Tensor, rows: Tensor) -> Tensor:
         return as_saved(damaged, batch.binary_sizes and [batch.binary_sizes[row] for row in rows.tolist()])
@@ -23,8 +23,7 @@ def _prior(batch: Batch) -> Tensor:
     return batch.probability
 
 
-def train_router(router: MissRouter, dataset: Dataset) -> None:
-    recipe = dataset.session.recipe
+def train_router(router: MissRouter, dataset: Dataset, recipe: SpecialistsRecipe) -> None:
     if recipe.router_epochs == 0:
         return
     optimiser = torch.optim.Adam(router.parameters(), weight_decay=recipe.weight_decay, fused=True)

@@ -1,0 +1,56 @@
+"""What `fit` measures on the validation cases and keeps with the weights."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from fapr_fast.metrics import MASK_THRESHOLD
+
+PIXELS = (1, 2, 3)
+
+
+class Calibrated(nn.Module):
+    """A module whose own buffers stay in FP32 when it is cast lower: in BF16, a threshold of 0.9985 would be 1."""
+
+    # Buffers that a stored state may lack, with the values that they have until `fit` measures them.
+    unmeasured: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name, value in self.unmeasured.items():
+            self.register_buffer(name, torch.tensor(value))
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, prefix = args[:2]
+        for name, value in self.unmeasured.items():
+            state.setdefault(prefix + name, torch.tensor(value))
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        exact = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, before in exact.items():
+            after = self.get_buffer(name)
+            if after.is_floating_point() and after.itemsize < torch.float32.itemsize:
+                setattr(self, name, before.to(after.device, torch.float32))
+        return self
+
+
+class Calibration(Calibrated):
+    """The findings that every method has."""
+
+    unmeasured: ClassVar[dict[str, Any]] = {"faithful": False, "line": [0.0, 1.0]}
+    faithful: Tensor  # low precision gave the masks of FP32
+    line: Tensor  # intercept and slope, from a scan's sureness to its Dice
+
+    def confidence(self, sureness: Tensor) -> Tensor:
+        return torch.addcmul(self.line[0], self.line[1], sureness).clamp(0, 1)
+
+
+def soft_dice(probability: Tensor) -> Tensor:
+    """(N,): the Dice that the mask would have if the probabilities were true. It is 0 for an empty mask."""
+    probability = probability.detach().float()
+    mask = (probability >= MASK_THRESHOLD).float()
+    return 2 * (probability * mask).sum(PIXELS) / (probability.sum(PIXELS) + mask.sum(PIXELS)).clamp(min=1)

@@ -1,0 +1,1 @@
+"""How the second reader is trained and calibrated."""

@@ -1,0 +1,1 @@
+"""How the paper's specialists are trained and calibrated."""

@@ -1,6 +1,7 @@
 """Argument checks shared by the ops, so that bad input never reaches native code."""
 
 from collections.abc import Sequence
+from operator import mul
 
 import torch
 from torch import Tensor
@@ -39,13 +40,32 @@ def check_companion(name: str, tensor: Tensor, shape: tuple[int, ...], first: Te
 
 
 def check_parameters(
-    owner: str, parameters: Sequence[Tensor], shapes: Sequence[tuple[int, ...]], first: Tensor
+    owner: str, parameters: Sequence[Tensor], shapes: Sequence[tuple[int, ...]], first: Tensor, kind: str = "parameter"
 ) -> None:
-    """Weights that a kernel is about to read, in case a layer was replaced, moved or cast on its own."""
+    """Tensors that a kernel is about to read, each in any kernel dtype. A layer may have been replaced or moved."""
+    if len(parameters) != len(shapes):
+        raise ValueError(f"{owner} must have {len(shapes)} {kind}s, got {len(parameters)}")
     device = first.device
     for index, (parameter, shape) in enumerate(zip(parameters, shapes, strict=True)):
         if parameter.shape != shape or parameter.device != device or parameter.dtype not in KERNEL_DTYPES:
-            check_companion(f"parameter {index} of {owner}", parameter, shape, first)
+            check_companion(f"{kind} {index} of {owner}", parameter, shape, first)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether the storage holds every element. Sharding and offloading free it, and leave the shape."""
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = sum(map(mul, tensor.shape, strides := tensor.stride())) - sum(strides) + 1
+    needed = (tensor.storage_offset() + span) * tensor.itemsize
+    return span == 0 or (needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0)
+
+
+def check_readable(name: str, tensor: Tensor) -> None:
+    if tensor.dtype == torch.float64:
+        raise TypeError(f"{name} has dtype float64, for which there is no kernel")
+    if not has_memory(tensor):
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but its storage has been freed or cut short")
 
 
 def check_count(name: str, value: int, least: int) -> None:

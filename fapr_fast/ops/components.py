@@ -4,7 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fapr_fast.ops.mask_extension import MaskKernel, check_mask, foreground, launch, readable, runs_definition
+from fapr_fast.ops.mask_extension import (
+    MaskKernel,
+    check_mask,
+    check_masks,
+    foreground,
+    launch,
+    readable,
+    runs_definition,
+)
 
 
 def first_pixels(mask: Tensor) -> Tensor:
@@ -64,4 +72,5 @@ _native = MaskKernel(
     "largest_component(Tensor mask) -> Tensor",
     lambda mask: launch("largest_component", _empty(mask), (mask,), mask.itemsize == 1),
     _empty,
+    check_masks,
 )

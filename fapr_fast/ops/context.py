@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fapr_fast.ops.backends import runs_definition
-from fapr_fast.ops.checks import check_count, check_maps
+from fapr_fast.ops.checks import check_companion, check_count, check_maps
 from fapr_fast.ops.registry import Kernel, differentiate
 
 MAX_RADIUS = 32
@@ -30,6 +30,16 @@ def check_radius(radius: int) -> None:
         raise ValueError(f"radius must be at most {MAX_RADIUS}, got {radius}")
 
 
+def check(mask: Tensor, radius: int) -> None:
+    check_maps("mask", mask, 1)
+    check_radius(radius)
+
+
+def _check_backward(grad: Tensor, mask: Tensor, radius: int) -> None:
+    check(mask, radius)
+    check_companion("grad", grad, (len(mask), 4, *mask.shape[2:]), mask, mixed=True)
+
+
 def context(mask: Tensor, radius: int = 2) -> Tensor:
     """(N, 1, H, W) -> (N, 4, H, W): the mask, its boundary band, its uncertainty and its mean.
 
@@ -39,19 +49,20 @@ def context(mask: Tensor, radius: int = 2) -> Tensor:
         0 0 0 1 1 1        0 0 1 1 0 0
         0 0 0 1 1 1   ->   0 0 1 1 0 0
     """
-    check_maps("mask", mask, 1)
-    check_radius(radius)
+    check(mask, radius)
     return definition(mask, radius) if runs_definition(mask) else _forward(mask, radius)
 
 
 _forward = Kernel(
     "context(Tensor mask, int radius) -> Tensor",
     lambda mask, radius: mask.new_empty(mask.shape[0], 4, *mask.shape[2:]),
+    check,
 )
 _backward = Kernel(
     "context_backward(Tensor grad, Tensor mask, int radius) -> Tensor",
     lambda grad, mask, radius: mask.new_empty(mask.shape),
-)
+    _check_backward,
+).overload
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:

@@ -12,7 +12,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fapr_fast.ops.checks import check_count
-from fapr_fast.ops.mask_extension import MaskKernel, check_mask, foreground, launch, readable, runs_definition
+from fapr_fast.ops.mask_extension import (
+    MaskKernel,
+    check_mask,
+    check_masks,
+    foreground,
+    launch,
+    readable,
+    runs_definition,
+)
 
 MODES = ("miss", "under", "over", "jitter")
 MAX_RADIUS = 32
@@ -132,11 +140,19 @@ def corrupt(
     return _native(readable(truth), *_options(seed, mode, strength, max_radius, max_softness))
 
 
+def _check(truth: Tensor, seed: int, mode: int, *rest: Any) -> None:
+    check_masks(truth)
+    if not -1 <= mode < len(MODES):
+        raise ValueError(f"mode must lie between -1 and {len(MODES) - 1}, got {mode}")
+    _options(seed, None, *rest)
+
+
 def _register(op: str, empty: Callable[[Tensor], Tensor], fake: Callable[[Tensor], Tensor]) -> MaskKernel:
     return MaskKernel(
         f"{op}(Tensor truth, SymInt seed, int mode, float strength, int max_radius, int max_softness) -> Tensor",
         lambda truth, *options: launch(op, empty(truth), (truth,), truth.itemsize == 1, options),
         lambda truth, *options: fake(truth),
+        _check,
     )
 
 

@@ -10,8 +10,16 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fapr_fast.ops.backends import launcher, runs_definition
-from fapr_fast.ops.checks import autocast_dtype, check_parameters, needs_gradient
+from fapr_fast.ops.backends import KERNEL_DTYPES, launcher, runs_definition
+from fapr_fast.ops.checks import (
+    autocast_dtype,
+    check_companion,
+    check_count,
+    check_maps,
+    check_parameters,
+    half_size,
+    needs_gradient,
+)
 from fapr_fast.ops.group_norm_gelu import definition as group_norm_gelu
 from fapr_fast.ops.registry import Kernel, differentiate
 from fapr_fast.ops.upsample_conv import definition as upsample_conv
@@ -33,25 +41,51 @@ def decode(
     """The (N, 1, *size) logits of each of several decoders of one shape. `features` are finest first."""
     if runs_definition(features[0]):
         return [definition(features, parameters, size, groups) for parameters in decoders]
-    shapes = _shapes_for(features, [weight.shape[0] for weight in decoders[0][:-2:6]])
-    for decoder in decoders:
-        check_parameters("a decoder", decoder, shapes, features[0])
     parameters = [parameter for decoder in decoders for parameter in decoder]
+    _check(features, parameters, *size, groups, features[0].dtype)
     keep = needs_gradient(*parameters, *features)
     precision = autocast_dtype(features[0]) or features[0].dtype
     return _forward(list(features), parameters, *size, groups, precision, keep)[0].unbind()
 
 
-def _shapes_for(features: Sequence[Tensor], widths: Sequence[int]) -> list[tuple[int, ...]]:
-    """The shapes of a decoder's parameters."""
-    if len(features) != len(widths):
-        raise ValueError(f"the decoder has {len(widths)} levels, but there are {len(features)} features")
+def _check(
+    features: Sequence[Tensor], parameters: list[Tensor], height: int, width: int, groups: int, *options: Any
+) -> None:
+    each = 6 * len(features) + 2
+    if not features or not parameters or len(parameters) % each:
+        raise ValueError(f"decoders of {len(features)} features cannot have {len(parameters)} parameters")
+    if options[0] not in KERNEL_DTYPES:
+        raise TypeError(f"precision must be one of the kernels' dtypes, got {options[0]}")
+    check_count("groups", groups, 1)
+    first = features[0]
+    for index, feature in enumerate(features):
+        height, width = half_size(height), half_size(width)
+        check_maps("a feature", feature)
+        check_companion(f"features[{index}]", feature, (first.shape[0], feature.shape[1], height, width), first, True)
     below, *skips = [feature.shape[1] for feature in features[::-1]]
     shapes: list[tuple[int, ...]] = []
-    for skip, width in zip([*skips, 0], widths, strict=True):
-        shapes += [(width, below + skip, 3, 3), (width,), (width,), (width, width, 3, 3), (width,), (width,)]
-        below = width
-    return [*shapes, (1, below, 1, 1), (1,)]
+    for skip, scale in zip([*skips, 0], parameters[1 : each - 2 : 6], strict=True):
+        if (count := scale.numel()) == 0 or count % groups:
+            raise ValueError(f"a decoder's widths must be multiples of the {groups} groups, got {count}")
+        shapes += [(count, below + skip, 3, 3), (count,), (count,), (count, count, 3, 3), (count,), (count,)]
+        below = count
+    check_parameters("the decoders", parameters, [*shapes, (1, below, 1, 1), (1,)] * (len(parameters) // each), first)
+
+
+def _check_backward(
+    grad: Tensor, features: list[Tensor], parameters: list[Tensor], saved: list[Tensor], *options: Any
+) -> None:
+    if grad.dim() != 5:
+        raise ValueError(f"grad must have shape (decoders, N, 1, H, W), got {tuple(grad.shape)}")
+    _check(features, parameters, grad.shape[3], grad.shape[4], *options)
+    first, settings = features[0], (*grad.shape[3:], *options[:2], True)
+    logits, *kept = launcher("decode", first.device.type).empty_results(
+        [first.to("meta"), *features[1:]], parameters, *settings
+    )
+    check_companion("grad", grad, logits.shape, first, mixed=True)
+    given = [(tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous()) for tensor in saved]
+    if given != [(tensor.shape, tensor.dtype, first.device, True) for tensor in kept]:
+        raise ValueError("saved must be what the forward op kept for the same arguments")
 
 
 def _fake(features: list[Tensor], *rest: Any) -> list[Tensor]:
@@ -69,13 +103,15 @@ _forward = Kernel(
     "decode(Tensor[] features, Tensor[] parameters, SymInt height, SymInt width, int groups,"
     " ScalarType precision, bool keep) -> Tensor[]",
     _fake,
+    _check,
 )
 # Returns the parameters' gradients and, with `for_features`, the features'.
 _backward = Kernel(
     "decode_backward(Tensor grad, Tensor[] features, Tensor[] parameters, Tensor[] saved, int groups,"
     " ScalarType precision, bool for_features) -> Tensor[]",
     _fake_backward,
-)
+    _check_backward,
+).overload
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -91,11 +127,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     levels, count = ctx.counts
     tensors = list(ctx.saved_tensors)
-    features, parameters, saved = (
-        tensors[:levels],
-        tensors[levels : levels + count],
-        tensors[levels + count :],
-    )
+    features, parameters, saved = tensors[:levels], tensors[levels : levels + count], tensors[levels + count :]
     results = _backward(grads[0], features, parameters, saved, ctx.groups, ctx.precision, ctx.for_features)
     return results[count:] or [None] * levels, results[:count], None, None, None, None, None
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fapr_fast.ops.components import component_sizes, first_pixels
-from fapr_fast.ops.mask_extension import MaskKernel, check_mask, foreground, launch, runs_definition
+from fapr_fast.ops.mask_extension import MaskKernel, check_mask, check_masks, foreground, launch, runs_definition
 
 NAMES = (
     "area",  # foreground pixels over all pixels
@@ -103,4 +103,5 @@ _native = MaskKernel(
     "descriptors(Tensor before, Tensor after) -> Tensor",
     lambda before, after: launch("descriptors", _empty(before, after), (before, after)),
     _empty,
+    lambda *masks: check_masks(*masks, dtypes=(torch.float32,)),
 )

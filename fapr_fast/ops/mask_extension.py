@@ -76,12 +76,22 @@ def readable(mask: Tensor) -> Tensor:
     return mask.detach() if mask.requires_grad else mask
 
 
+def check_masks(*masks: Tensor, dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.uint8, torch.bool)) -> None:
+    """Masks of one shape and device, which the extension can read as they are."""
+    for mask in masks:
+        check_mask("a mask", mask)
+        if mask.dtype not in dtypes:
+            raise TypeError(f"a mask's dtype must be one of {dtypes}, got {mask.dtype}")
+        if mask.shape != masks[0].shape or mask.device != masks[0].device:
+            raise ValueError("the masks must have one shape and device")
+
+
 class MaskKernel(Kernel):
     """A registered op for which one function, `run`, serves every device."""
 
-    def __init__(self, schema: str, run: Callable[..., Tensor], fake: Callable[..., Tensor]) -> None:
+    def __init__(self, schema: str, run: Callable[..., Tensor], *fake_and_check: Callable[..., Any]) -> None:
         self.run = run
-        super().__init__(schema, fake)
+        super().__init__(schema, *fake_and_check)
 
     def launch(self, *arguments: Any) -> Tensor:
         return self.run(*arguments)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fapr_fast.ops.backends import runs_definition
+from fapr_fast.ops.checks import check_maps
 from fapr_fast.ops.context import uncertainty
 from fapr_fast.ops.registry import Kernel, differentiate
 
@@ -15,12 +16,19 @@ def definition(mask: Tensor) -> Tensor:
     return torch.stack([term.mean((1, 2, 3)) for term in (mask, mask * mask, uncertainty(mask))], 1)
 
 
+def _check(mask: Tensor) -> None:
+    check_maps("mask", mask, 1)
+
+
 def moments(mask: Tensor) -> Tensor:
     """(N, 1, H, W) -> (N, 3), at least FP32: the means of the mask, its square and its uncertainty."""
+    _check(mask)
     return definition(mask) if runs_definition(mask) else _forward(mask)
 
 
-_forward = Kernel("moments(Tensor mask) -> Tensor", lambda mask: mask.new_empty(mask.shape[0], 3, dtype=torch.float32))
+_forward = Kernel(
+    "moments(Tensor mask) -> Tensor", lambda mask: mask.new_empty(mask.shape[0], 3, dtype=torch.float32), _check
+)
 
 
 def _gradient(ctx: Any, grad: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch.nn import Parameter
 from torch.overrides import has_torch_function
 
 from fapr_fast.ops.backends import is_watched, launcher, values_are_hidden
+from fapr_fast.ops.checks import check_readable, has_memory
 
 library = torch.library.Library("fapr", "FRAGMENT")
 _SCALARS = {bool, int, float, type(None), torch.dtype}
@@ -30,22 +31,37 @@ def define(
 
 
 class Kernel:
-    """A registered op, `op` or `op_backward`, run by the `forward` or `backward` of the device's launcher."""
+    """A registered op, `op` or `op_backward`, run by the `forward` or `backward` of the device's launcher.
 
-    def __init__(self, schema: str, fake: Callable[..., Any]) -> None:
+    `check` takes the op's arguments, and raises unless native code can read them. Every call through
+    `torch.ops.fapr` runs it, and also makes sure that each tensor has its memory.
+    """
+
+    def __init__(self, schema: str, fake: Callable[..., Any], check: Callable[..., None] | None = None) -> None:
         name = schema.partition("(")[0]
         self.module = name.removesuffix("_backward")
         self.direction = "forward" if self.module == name else "backward"
-        self.overload = define(schema, self.launch, fake)
+        self.check = check
+        self.overload = define(schema, self.check_and_launch, fake)
+        self.names = [argument.name for argument in self.overload._schema.arguments]
         if self.direction == "backward":
             torch.library.register_autograd(self.overload, _refuse_second_derivative, lib=library)
+
+    def check_and_launch(self, *arguments: Any) -> Any:
+        for name, argument in zip(self.names, arguments, strict=False):
+            for tensor in argument if isinstance(argument, list) else (argument,):
+                if isinstance(tensor, Tensor):
+                    check_readable(f"{name} of {self.module}", tensor)
+        if self.check is not None:
+            self.check(*arguments)
+        return self.launch(*arguments)
 
     def launch(self, first: Tensor | list[Tensor], *rest: Any) -> Any:
         tensor = first[0] if isinstance(first, list) else first
         return getattr(launcher(self.module, "cpu" if tensor.is_cpu else "cuda"), self.direction)(first, *rest)
 
     def __call__(self, *arguments: Any) -> Any:
-        """For callers that have asked `runs_definition`."""
+        """For the op's own function, which has just checked the arguments and asked `runs_definition`."""
         # The trip through the dispatcher takes longer than a small op, so it is made only when it matters.
         if is_watched() or has_torch_function(arguments) or not _are_plain(arguments, torch.is_grad_enabled()):
             return self.overload(*arguments)
@@ -53,11 +69,11 @@ class Kernel:
 
 
 def _are_plain(arguments: Iterable[Any], recording: bool) -> bool:
-    """Whether every tensor is an ordinary one that needs no gradient."""
+    """Whether every tensor is an ordinary one that has its memory and needs no gradient."""
     for argument in arguments:
         kind = type(argument)
         if kind is Tensor or kind is Parameter:
-            if (recording and argument.requires_grad) or argument.is_neg() or argument._is_zerotensor():
+            if (recording and argument.requires_grad) or argument.is_neg() or not has_memory(argument):
                 return False
         elif kind is list:
             if not _are_plain(argument, recording):

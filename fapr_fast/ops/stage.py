@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fapr_fast.ops.backends import runs_definition
 from fapr_fast.ops.checks import check_parameters
+from fapr_fast.ops.context import check as check_context
 from fapr_fast.ops.context import definition as context
 from fapr_fast.ops.gated_update import definition as gated_update
 from fapr_fast.ops.registry import Kernel, differentiate
@@ -43,6 +44,20 @@ def definition(
     return StageMaps(updated, sample_gate.view(-1, 1, 1, 1) * pixel_gate, candidate_logit, gate_logit)
 
 
+def _check(
+    mask: Tensor, area: Tensor, decoded: Tensor, gate: Tensor, heads: Sequence[Tensor], removes: bool, radius: int
+) -> None:
+    check_context(mask, radius)
+    shape, width = mask.shape, max(1, heads[1].numel()) if len(heads) > 1 else 1
+    check_parameters("a stage", (area, decoded, gate), (shape[:1], shape, shape[:1]), mask, "input")
+    check_parameters("a stage's heads", heads, [(width, 4, 3, 3), (width,), (1, width, 1, 1), (1,)] * 2, mask)
+
+
+def _check_backward(grads: list[Tensor], mask: Tensor, *rest: Any) -> None:
+    _check(mask, *rest[:3], *rest[5:])
+    check_parameters("a stage's backward pass", [*grads, *rest[3:5]], [mask.shape] * 6, mask, "map")
+
+
 def stage(
     mask: Tensor,
     area: Tensor,
@@ -59,8 +74,7 @@ def stage(
     """
     if runs_definition(mask):
         return definition(mask, area, decoded, sample_gate, heads, removes, radius)
-    width = heads[0].shape[0]
-    check_parameters("a stage's heads", heads, [(width, 4, 3, 3), (width,), (1, width, 1, 1), (1,)] * 2, mask)
+    _check(mask, area, decoded, sample_gate, heads, removes, radius)
     return StageMaps(*_forward(mask, area, decoded, sample_gate, list(heads), removes, radius))
 
 
@@ -68,6 +82,7 @@ _forward = Kernel(
     "stage(Tensor mask, Tensor area, Tensor decoded, Tensor sample_gate, Tensor[] heads, bool removes,"
     " int radius) -> (Tensor, Tensor, Tensor, Tensor)",
     lambda mask, *rest: tuple(mask.new_empty(mask.shape) for _ in StageMaps._fields),
+    _check,
 )
 # `grads` has one map per result. Returns the gradients of mask, area, decoded, sample_gate and each head.
 _backward = Kernel(
@@ -76,7 +91,8 @@ _backward = Kernel(
     lambda grads, mask, area, decoded, sample_gate, candidate_logit, gate_logit, heads, *rest: [
         tensor.new_empty(tensor.shape) for tensor in (mask, area, decoded, sample_gate, *heads)
     ],
-)
+    _check_backward,
+).overload
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -22,8 +22,7 @@ def definition(x: Tensor, skip: Tensor | None, weight: Tensor, size: tuple[int, 
     return F.conv2d(x if skip is None else torch.cat([x, skip], 1), weight, padding=1)
 
 
-def upsample_conv(x: Tensor, skip: Tensor | None, weight: Tensor) -> Tensor:
-    """`conv3x3(cat(bilinear_x2(x), skip))`. Where `skip` is odd, the doubled `x` loses its last row or column."""
+def _check(x: Tensor, skip: Tensor | None, weight: Tensor) -> None:
     check_maps("x", x)
     check_maps("weight", weight)
     channels = x.shape[1]
@@ -36,6 +35,16 @@ def upsample_conv(x: Tensor, skip: Tensor | None, weight: Tensor) -> Tensor:
         check_companion("skip", skip, (x.shape[0], *skip.shape[1:]), x)
         channels += skip.shape[1]
     check_companion("weight", weight, (weight.shape[0], channels, 3, 3), x)
+
+
+def _check_backward(grad: Tensor, x: Tensor, skip: Tensor | None, weight: Tensor) -> None:
+    _check(x, skip, weight)
+    check_companion("grad", grad, (len(x), len(weight), *output_size(x, skip)), x)
+
+
+def upsample_conv(x: Tensor, skip: Tensor | None, weight: Tensor) -> Tensor:
+    """`conv3x3(cat(bilinear_x2(x), skip))`. Where `skip` is odd, the doubled `x` loses its last row or column."""
+    _check(x, skip, weight)
     if runs_definition(x):
         return definition(x, skip, weight)
     if (dtype := autocast_dtype(x)) is not None:
@@ -46,6 +55,7 @@ def upsample_conv(x: Tensor, skip: Tensor | None, weight: Tensor) -> Tensor:
 _forward = Kernel(
     "upsample_conv(Tensor x, Tensor? skip, Tensor weight) -> Tensor",
     lambda x, skip, weight: empty_as(x, (x.shape[0], weight.shape[0], *output_size(x, skip))),
+    _check,
 )
 # Without a skip, its gradient is an empty tensor.
 _backward = Kernel(
@@ -55,7 +65,8 @@ _backward = Kernel(
         x.new_empty(0) if skip is None else empty_as(skip),
         weight.new_empty(weight.shape),
     ),
-)
+    _check_backward,
+).overload
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

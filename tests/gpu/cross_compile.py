@@ -59,7 +59,7 @@ def call_every_op(dtype, batch, size):
     mask, features = repair_inputs((16, 16), batch, size)
     screen.forward([mask, *features], torch.zeros((), dtype=torch.int32))
     with torch.no_grad():
-        TailRouter(16, 32).route(TailRouter.pool(features[-1]), mask.to(dtype), 0)
+        TailRouter(16, 32)(TailRouter.pool(features[-1]), mask.to(dtype), 0)
 
 
 def main(capability, dtype):

@@ -3,11 +3,25 @@
 from itertools import pairwise
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fapr_fast import ops
 from fapr_fast.ops.decode import decode
 from fapr_fast.ops.moments import moments
 from fapr_fast.ops.stage import stage
+
+
+class RegisteredCalls(TorchDispatchMode):
+    """Records the calls of this library's registered ops."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        if op.namespace == "fapr":
+            self.calls.append((op, arguments))
+        return op(*arguments, **(options or {}))
 
 
 def half(size):

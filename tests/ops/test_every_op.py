@@ -4,9 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.ops.calls import CALLS
+from tests.ops.calls import CALLS, RegisteredCalls
 from tests.ops.oracle import (
     LAYOUTS,
     TOLERANCES,
@@ -26,19 +25,6 @@ pytestmark = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def placed(call, device, batch=2, size=(9, 14)):
     function, arguments = call(batch, size)
     return function, on_tensors(lambda tensor: tensor.to(device), arguments)
-
-
-class RegisteredCalls(TorchDispatchMode):
-    """Records the calls of this library's registered ops."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, arguments=(), options=None):
-        if op.namespace == "fapr":
-            self.calls.append((op, arguments))
-        return op(*arguments, **(options or {}))
 
 
 @every_dtype

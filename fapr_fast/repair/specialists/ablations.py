@@ -55,7 +55,7 @@ class AblatedRepair(Repair):
             return self.recover_missed(mask, features, missed)
         specialist = getattr(self, name)
         (decoded,) = self.decode(features, mask, specialist)
-        area, route_logit, sample_gate = self.router.route(self.router.pool(features[-1]), mask, int(name == SUPPRESS))
+        area, route_logit, sample_gate = self.router(self.router.pool(features[-1]), mask, int(name == SUPPRESS))
         maps: StageMaps = specialist(mask, area, decoded, sample_gate)
         return Outcome(maps.mask, maps.gate, Step(None, maps.candidate_logit, maps.gate_logit, route_logit))
 

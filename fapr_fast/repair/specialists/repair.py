@@ -111,7 +111,7 @@ class Repair(nn.Module):
         pooled = self.router.pool(features[-1])
         results = []
         for index, decoded in enumerate(self.decode(features, mask, *specialists)):
-            area, route_logit, sample_gate = self.router.route(pooled, mask, index)
+            area, route_logit, sample_gate = self.router(pooled, mask, index)
             maps = specialists[index](mask, area, decoded, sample_gate)
             mask = maps.mask
             results += [*maps, route_logit]

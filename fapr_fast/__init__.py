@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from fapr_fast import audit, baselines, bases, cost, data, metrics
     from fapr_fast.bases import attach
     from fapr_fast.data import read_cases
+    from fapr_fast.readers import ready
     from fapr_fast.repair.fapr import FAPR
     from fapr_fast.runs import load
     from fapr_fast.training import fit
@@ -30,10 +31,18 @@ __all__ = [
     "metrics",
     "ops",
     "read_cases",
+    "ready",
     "reference",
 ]
 
-_HOME_OF = {"FAPR": "repair.fapr", "attach": "bases", "fit": "training", "load": "runs", "read_cases": "data"}
+_HOME_OF = {
+    "FAPR": "repair.fapr",
+    "attach": "bases",
+    "fit": "training",
+    "load": "runs",
+    "read_cases": "data",
+    "ready": "readers",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -91,6 +91,13 @@ def read_record(path: str | Path) -> dict[str, Any]:
     return record
 
 
+def read_weights(folder: Path, record: Mapping[str, Any]) -> dict[str, Tensor]:
+    with _damage(folder, WEIGHTS):
+        if _sha256(folder / WEIGHTS) != record["weights_sha256"]:
+            raise ValueError("its checksum is wrong")
+        return safetensors.torch.load_file(folder / WEIGHTS)
+
+
 def development_cases(path: str | Path) -> dict[str, str]:
     """The split, train or val, of each case that shaped the run."""
     return read_record(path)["cases"]
@@ -103,16 +110,11 @@ def load(
 
     `precision="fp32"` and `route="all"` give the exact, full pass, in place of the shortcuts that `fit` found safe.
     """
-    for name, value, exact in ("precision", precision, "fp32"), ("route", route, "all"):
-        if value not in ("auto", exact):
-            raise ValueError(f'{name} must be "auto" or "{exact}", got {value!r}')
+    check_shortcuts(precision, route)
     folder = Path(path)
     record = read_record(folder)
     method = method_named(record["method"])
-    with _damage(folder, WEIGHTS):
-        if _sha256(folder / WEIGHTS) != record["weights_sha256"]:
-            raise ValueError("its checksum is wrong")
-        weights = safetensors.torch.load_file(folder / WEIGHTS)
+    weights = read_weights(folder, record)
     with torch.random.fork_rng([]):  # building layers draws random numbers
         restored = bases.restore_base(record["base"], folder, base)
         with _damage(folder, RECORD):
@@ -122,6 +124,12 @@ def load(
                 raise ValueError(f"the settings and the weights disagree about {min(odd)}")
     model.precision, model.route = precision, route
     return model.eval()
+
+
+def check_shortcuts(precision: str = "auto", route: str = "auto") -> None:
+    for name, value, exact in ("precision", precision, "fp32"), ("route", route, "all"):
+        if value not in ("auto", exact):
+            raise ValueError(f'{name} must be "auto" or "{exact}", got {value!r}')
 
 
 @contextmanager

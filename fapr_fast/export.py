@@ -50,7 +50,7 @@ def export(model: Method, out: str | Path, size: SizeOption = None) -> float:
     for package in ("onnx", "onnxscript", "onnxruntime"):
         require(package)
     model = copy.deepcopy(model).to("cpu", torch.float32).eval().requires_grad_(False)
-    with torch.no_grad(), reference(), staged_file(out) as scratch:
+    with torch.no_grad(), reference(), staged_file(out, replace=False) as scratch:
         _convert(model, working).save(scratch, external_data=False)
         return _verify(model, scratch, working)
 

@@ -53,5 +53,5 @@ def run(args: argparse.Namespace) -> None:
     report = compare(subject, **options, miss_rate=miss_rate, seconds=args.seconds)
     print(report)
     if args.json:
-        with staged_file(args.json) as scratch:
+        with staged_file(args.json, replace=False) as scratch:
             scratch.write_text(json.dumps(report.as_dict(), indent=1) + "\n")

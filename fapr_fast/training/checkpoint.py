@@ -9,7 +9,7 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
-from fapr_fast.files import require_new_folder, staged_file, staged_folder
+from fapr_fast.files import clear_leftovers, require_new_folder, staged_file, staged_folder
 from fapr_fast.runs import write_tensors
 from fapr_fast.training.history import TABLE, History, write_table
 from fapr_fast.training.recipe import Recipe
@@ -68,7 +68,8 @@ class Checkpoint:
         """Yield a scratch folder that becomes `out`, after which the checkpoint is deleted."""
         with staged_folder(self.out) as folder:
             yield folder
-        for path in (self.file, self.folder / TABLE, *self.folder.glob(".partial-*")):
+        clear_leftovers(self.folder)
+        for path in (self.file, self.folder / TABLE, *self.folder.glob(".partial-*.*")):
             path.unlink(missing_ok=True)
         with suppress(OSError):  # it was never made, or the user put something there
             self.folder.rmdir()

@@ -62,14 +62,15 @@ class AttachedBase(Base):
     def mask_only(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
         return self.outputs(images, with_features=False)
 
-    def outputs(self, images: Tensor, with_features: bool = True) -> BaseOutput:
+    def outputs(self, images: Tensor, with_features: bool = True, preprocess: Preprocess | None = None) -> BaseOutput:
+        """`forward`, with gradients where they are on. `preprocess` stands in for the base's own."""
         size, channels = (images.shape[2], images.shape[3]), self.wiring.channels if with_features else ()
         sizes = [level_size(size, level + 1) for level in range(len(channels))]
         if not torch.compiler.is_exporting() and images.shape[0] == 0:
             # Many models reshape with -1, which an empty batch makes ambiguous.
             empty = (images.new_empty(0, count, *grid) for count, grid in zip(channels, sizes, strict=True))
             return BaseOutput(images[:, :1], images[:, :1], tuple(empty))
-        inputs = self._inputs(images)
+        inputs = self._inputs(images, preprocess or self.preprocess)
         padded = inputs.shape[2], inputs.shape[3]
         plain, fused = self._scores_and_taps if channels else self._scores, self._fused.get(bool(channels))
         if fused is not None and size == self.size and not torch.is_grad_enabled() and fused.suits(inputs):
@@ -85,10 +86,10 @@ class AttachedBase(Base):
             features = [_cropped(maps, grid) for maps, grid in zip(features, sizes, strict=True)]
         return BaseOutput(probability, logits, tuple(features))
 
-    def _inputs(self, images: Tensor) -> Tensor:
+    def _inputs(self, images: Tensor, preprocess: Preprocess) -> Tensor:
         converted = with_channels(images, self.wiring.image_channels)
         # The preprocessing or the model may work in place, and the images are the caller's.
-        inputs = preprocessed(converted.clone() if converted is images else converted, self.preprocess)
+        inputs = preprocessed(converted.clone() if converted is images else converted, preprocess)
         bottom, right = (-side % self.wiring.multiple for side in images.shape[2:])
         inputs = F.pad(inputs, (0, right, 0, bottom), "replicate") if bottom or right else inputs
         return inputs.to(first_weight(self.network).dtype)
@@ -134,7 +135,7 @@ def _cropped(maps: Tensor, size: Sequence[int]) -> Tensor:
 def attach(
     model: nn.Module,
     preprocess: str | Preprocess | None = None,
-    output: str = "logits",
+    output: str = "auto",
     size: SizeOption = 256,
     taps: str | Sequence[str] = "auto",
     *,
@@ -145,13 +146,14 @@ def attach(
     """Make a base from a frozen copy of `model`. Print the result to see the taps that were chosen.
 
     `preprocess` maps images in [0, 1] to the model's input; it is a function, a name such as "imagenet", or None.
-    `output` says whether the model returns "logits" or a "probability". `size` is the working size: a number,
-    a (height, width) pair, or None for each image's own. `taps` is "auto" or the names of up to six modules.
+    `output` says whether the model returns "logits" or a "probability"; "auto" looks for a final sigmoid or softmax.
+    `size` is the working size: a number, a (height, width) pair, or None for each image's own.
+    `taps` is "auto" or the names of up to six modules.
     `select` picks one of several outputs by index or key, and `label` picks the lesion among several classes.
     `fuse` runs the convolutions on our CPU kernels, with BatchNorm folded in; results then differ by rounding.
     """
     if output not in KINDS:
-        raise ValueError(f'output must be "logits" or "probability", got {output!r}')
+        raise ValueError(f'output must be "auto", "logits" or "probability", got {output!r}')
     if label is not None:
         check_count("label", label, 0)
     names = None if taps == "auto" else [taps] if isinstance(taps, str) else list(taps)

@@ -8,6 +8,7 @@ from torch import Tensor
 from fapr_fast.bases.networks.ukan import published_preprocess
 
 Preprocess = Callable[[Tensor], Tensor]
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # means and deviations
 
 
 def with_channels(images: Tensor, count: int) -> Tensor:
@@ -27,9 +28,8 @@ def _unchanged(images: Tensor) -> Tensor:
 
 def _imagenet(images: Tensor) -> Tensor:
     # Plain numbers need no copy to the device, which a CUDA graph could not capture.
-    statistics = (0.485, 0.229), (0.456, 0.224), (0.406, 0.225)
-    planes = zip(images.split(1, 1), statistics, strict=False)
-    return torch.cat([(plane - mean) / deviation for plane, (mean, deviation) in planes], 1)
+    planes = zip(images.split(1, 1), *IMAGENET, strict=False)
+    return torch.cat([(plane - mean) / deviation for plane, mean, deviation in planes], 1)
 
 
 def _symmetric(images: Tensor) -> Tensor:

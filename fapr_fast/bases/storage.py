@@ -1,9 +1,12 @@
 """Opening the base that a command names, and keeping it with a run."""
 
+import copy
 import importlib.util
 import json
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,7 +16,9 @@ from torch import nn
 
 from fapr_fast.bases.attached import AttachedBase, attach
 from fapr_fast.bases.base import Base
-from fapr_fast.bases.discovery.wiring import Wiring, probe_inputs
+from fapr_fast.bases.discovery.head import output_kind
+from fapr_fast.bases.discovery.trace import Trace
+from fapr_fast.bases.discovery.wiring import NATIVE_PROBE, Wiring, probe_inputs
 from fapr_fast.bases.networks.folder import (
     SMP_CLASS,
     attach_options,
@@ -25,9 +30,10 @@ from fapr_fast.bases.networks.folder import (
 )
 from fapr_fast.bases.networks.folder import WEIGHTS as NETWORK_WEIGHTS
 from fapr_fast.bases.predictions import PredictionsBase
-from fapr_fast.bases.preprocessing import resolve_preprocess
+from fapr_fast.bases.preprocessing import PREPROCESSING, resolve_preprocess
 from fapr_fast.bases.snapshot import frozen_copy
 from fapr_fast.data.case import Split
+from fapr_fast.ops.backends import warn_once
 
 PREDICTIONS = "predictions"
 WEIGHTS = "base.safetensors"
@@ -47,7 +53,13 @@ def open_base(spec: str | Path, **options: Any) -> Base:
         if options:
             raise ValueError(f"{spec} returns an attached base, so set {', '.join(options)} in its call of attach")
         return network
-    defaults: dict[str, Any] = {**attach_options(config), "fuse": True} if config else {}
+    defaults: dict[str, Any] = {**attach_options(config, network), "fuse": True} if config else {}
+    if "preprocess" not in defaults | options:
+        cause = "has an encoder with unusual statistics" if config else "returns a bare network, not attach(model, ...)"
+        raise ValueError(
+            f"{spec} {cause}, so the input that it was trained on is unknown: "
+            f"name one of {', '.join(PREPROCESSING)} with preprocess= (--preprocess)"
+        )
     base = attach(network, **defaults | options)
     base.config = config
     return base
@@ -102,6 +114,7 @@ def store_base(base: Base, folder: str | Path, with_features: bool = True) -> di
         stands_alone = base.config is not None and base.settings()["preprocess"] != "custom"
         config = base.config and {key: value for key, value in base.config.items() if key != SPLITS}
         record |= {"kind": "folder" if stands_alone else "code", "config": config, "response": _response(base)}
+        record["output_was_traced"] = True  # version 0.1 took every output for logits, unless it was told
         if stands_alone:
             save_weights(base.network, Path(folder) / WEIGHTS)
     elif with_features:
@@ -136,11 +149,28 @@ def restore_base(record: Mapping[str, Any], folder: str | Path, base: nn.Module 
     else:
         network, config = (base, None) if isinstance(base, nn.Module) else _open_model(base)
     restored = network if isinstance(network, AttachedBase) else _rewired(network, config, settings, wiring)
+    may_be_misread = kind == "code" and wiring.head.kind == "logits" and not record.get("output_was_traced")
+    if may_be_misread and restored.wiring.head.kind == "probability":
+        restored = copy.copy(restored)  # the network is shared, and the caller's base stays as it is
+        restored.wiring = replace(restored.wiring, head=replace(restored.wiring.head, kind="logits"))
     if restored.fingerprint() != fingerprint:
         raise _another_base(_difference(restored, settings))
     if not torch.allclose(torch.tensor(_response(restored)), torch.tensor(response), rtol=1e-3, atol=1e-4):
         raise _another_base("its preprocessing differs")
+    if may_be_misread and _ends_in_probability(restored):
+        warn_once(
+            f"{folder} was fitted with the model's probabilities taken for logits, so the gain that it reported is "
+            "false and its masks may be worse than the model's own: fit it again"
+        )
     return restored
+
+
+@torch.no_grad()
+def _ends_in_probability(base: AttachedBase) -> bool:
+    inputs = probe_inputs(base.network, base.preprocess, base.wiring.image_channels, base.size or NATIVE_PROBE)
+    with suppress(ValueError):  # its last step is hidden
+        return output_kind(Trace(base.network, inputs), base.wiring.head.item) == "probability"
+    return False
 
 
 def _restore_predictions(record: Mapping[str, Any], folder: Path, given: nn.Module | str | Path | None) -> Base:

@@ -7,7 +7,13 @@ if TYPE_CHECKING:
     from fapr_fast.bases import Base
 
 # Each option's name in `attach`. One that is not given is left out, so that the base's own default holds.
-ATTACH_NAMES = {"preprocess": "preprocess", "size": "size", "taps": "taps", "base_label": "label"}
+ATTACH_NAMES = {
+    "preprocess": "preprocess",
+    "size": "size",
+    "taps": "taps",
+    "base_label": "label",
+    "base_output": "output",
+}
 
 
 def parse_size(text: str) -> tuple[int, int] | None:
@@ -30,11 +36,17 @@ def add_base_options(parser: argparse.ArgumentParser, required: bool = True) -> 
     group.add_argument(
         "--preprocess",
         metavar="NAME",
-        help="imagenet (the default for a save_pretrained folder), none, symmetric, 255, zscore or ukan",
+        help="the input that the model was trained on: imagenet, none, symmetric, 255, zscore or ukan "
+        "(default: what its folder implies)",
     )
     group.add_argument("--size", type=parse_size, help="working size: 256 (default), HEIGHTxWIDTH or native")
     group.add_argument("--taps", nargs="+", metavar="MODULE", help="the pyramid's modules (default: found by a run)")
     group.add_argument("--base-label", type=int, metavar="K", help="the lesion's channel in a multi-class base")
+    group.add_argument(
+        "--base-output",
+        choices=("logits", "probability"),
+        help="what the model returns (default: read from its layers)",
+    )
 
 
 def open_base_from(args: argparse.Namespace) -> "Base":

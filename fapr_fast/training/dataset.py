@@ -15,6 +15,7 @@ from torch import Tensor
 from fapr_fast import data, metrics
 from fapr_fast.bases import BaseOutput
 from fapr_fast.bases.base import Size
+from fapr_fast.bases.plausibility import require_plausible
 from fapr_fast.data import Case
 from fapr_fast.data.case import SPLITS, Split, listing
 from fapr_fast.data.parallel import map_ahead
@@ -142,6 +143,8 @@ class Dataset:
 
         A frozen base gives the same features in every epoch, so they are kept if they fit the cache.
         """
+        lesions = [index for index, has_lesion in enumerate(self.has_lesion) if has_lesion]
+        require_plausible(model.base, lesions, lambda index: self._batch([index], outputs=False)[1:3])
         budget = min(self.session.recipe.cache_gb * 1e9, shutil.disk_usage(tempfile.gettempdir()).free / 2)
         dice = torch.empty(len(self.cases))
         for batch in self.batches(range(len(self.cases)), "base", outputs=False):

@@ -20,11 +20,39 @@ def images():
 
 
 def test_logits_within_0_and_1_are_still_logits(tiny, images):
-    model = tiny(finish=lambda logits, sides: logits.sigmoid()).eval()
+    model = tiny(finish=lambda logits, sides: 0.5 + logits / 100).eval()
     torch.testing.assert_close(attach(model, size=32)(images).probability, model(images).sigmoid())
     declared = attach(model, output="probability", size=32)(images)
     assert torch.equal(declared.probability, model(images))
     torch.testing.assert_close(declared.logits.sigmoid(), declared.probability)
+
+
+@pytest.mark.parametrize(
+    ("finish", "kind"),
+    [
+        (lambda x, sides: x.sigmoid_(), "probability"),
+        (lambda x, sides: 1 / (1 + torch.exp(-x)), "probability"),
+        (lambda x, sides: torch.cat([-x, x], 1).softmax(1), "probability"),
+        (lambda x, sides: F.log_softmax(torch.cat([-x, x], 1), 1).exp()[:, 1:], "probability"),
+        (lambda x, sides: F.interpolate(sides[0].sigmoid(), (32, 32)).clamp(1e-4, 1).type_as(x), "probability"),
+        (lambda x, sides: (x.sigmoid() + x.flip(3).sigmoid()) / 2, "probability"),
+        (lambda x, sides: [x.sigmoid(), *(side.sigmoid() for side in sides)], "probability"),
+        (lambda x, sides: (x > 0).float(), "probability"),
+        (lambda x, sides: (0.5 + x / 100) * x.sigmoid(), "logits"),
+        (lambda x, sides: (0.6 + x.sigmoid() / 10).logit(), "logits"),
+        (lambda x, sides: F.log_softmax(torch.cat([-x, x], 1), 1), "logits"),
+    ],
+)
+def test_a_final_sigmoid_or_softmax_is_seen(tiny, images, finish, kind):
+    model = tiny(finish=finish)
+    torch.testing.assert_close(attach(model, size=32)(images), attach(model, output=kind, size=32)(images))
+
+
+def test_an_output_that_may_be_either_is_refused(tiny):
+    with pytest.raises(ValueError, match=r"runs from .* output="):
+        attach(tiny(finish=lambda x, sides: 255 * x.sigmoid()), size=32)
+    with pytest.raises(ValueError, match=r"hidden.*output="):
+        attach(nn.Sequential(tiny(), torch.jit.script(nn.Sigmoid())), size=32)
 
 
 def test_two_channel_logits_2_and_1_give_0_269(tiny, images):

@@ -9,6 +9,7 @@ import torch
 import fapr_fast as fapr
 from fapr_fast import bases, runs
 from fapr_fast.cli.base_options import add_base_options, open_base_from
+from fapr_fast.ops.backends import warn_once
 
 MODEL_FILE = """
 import torch
@@ -56,7 +57,7 @@ def test_the_shared_base_gives_its_published_dice(real_data):
     assert 100 * torch.cat(scores).mean().item() == pytest.approx(80.8, abs=0.05)
 
 
-def test_a_saved_smp_model_opens_with_imagenet_normalisation_and_no_download(smp_folder, images, monkeypatch):
+def test_a_saved_smp_model_opens_with_its_encoders_normalisation_and_no_download(smp_folder, images, monkeypatch):
     import timm
 
     folder, model = smp_folder
@@ -69,9 +70,29 @@ def test_a_saved_smp_model_opens_with_imagenet_normalisation_and_no_download(smp
 
     monkeypatch.setattr(timm, "create_model", create_offline)
     torch.testing.assert_close(
-        bases.open_base(folder, size=64)(images), fapr.attach(model, "imagenet", size=64)(images)
+        bases.open_base(folder, size=64)(images), fapr.attach(model, "symmetric", size=64)(images)
     )
     assert downloads and not any(downloads)
+
+
+def test_an_encoder_with_unnamed_statistics_needs_its_preprocessing_named(smp_folder, monkeypatch):
+    monkeypatch.setattr("fapr_fast.bases.networks.folder.STATISTICS", {})
+    with pytest.raises(ValueError, match=r"unusual statistics.*--preprocess"):
+        bases.open_base(smp_folder[0], size=64)
+
+
+def test_an_earlier_run_on_a_misread_sigmoid_opens_as_it_was_and_says_so(tiny, tmp_path, images):
+    model = tiny(finish=lambda logits, sides: logits.sigmoid())
+    misread, right = fapr.attach(model, output="logits", size=64), fapr.attach(model, size=64)
+    record = bases.store_base(misread, tmp_path)
+    with pytest.raises(ValueError, match="fingerprint"):
+        bases.restore_base(record, tmp_path, right)
+    del record["output_was_traced"]
+    for given in right, model:
+        warn_once.cache_clear()
+        with pytest.warns(RuntimeWarning, match="fit it again"):
+            assert torch.equal(bases.restore_base(record, tmp_path, given)(images).logits, misread(images).logits)
+    assert right(images).probability.min() < misread(images).probability.min()
 
 
 def test_an_smp_activation_is_not_applied_twice(smp_folder, images):
@@ -162,7 +183,10 @@ def test_a_function_in_a_file_gives_the_base(tmp_path):
     record = bases.store_base(bases.open_base(spec), tmp_path)
     assert "model.py" not in json.dumps(record)
     assert bases.restore_base(record, tmp_path, spec).size == (32, 32)
-    assert bases.open_base(f"{tmp_path}/model.py:network", size=32).fingerprint() == record["fingerprint"]
+    bare = f"{tmp_path}/model.py:network"
+    assert bases.open_base(bare, size=32, preprocess="none").fingerprint() == record["fingerprint"]
+    with pytest.raises(ValueError, match=r"bare network.*--preprocess"):
+        bases.open_base(bare, size=32)
     with pytest.raises(ValueError, match="set size in its call of attach"):
         bases.open_base(spec, size=64)
     with pytest.raises(ValueError, match="no function 'missing'"):

@@ -9,11 +9,16 @@ from torch import Tensor
 
 from fapr_fast.bases.base import Size, size_text
 from fapr_fast.bases.discovery.layout import PATCH_SIZES
-from fapr_fast.bases.discovery.trace import LAYERS, Trace, Value, ancestors
+from fapr_fast.bases.discovery.trace import CHANNELS_FIRST, CHANNELS_LAST, LAYERS, Trace, Value, ancestors
 
-KINDS = {"logits": "logits", "probability": "probability", "probabilities": "probability"}
+KINDS = {"auto": "auto", "logits": "logits", "probability": "probability", "probabilities": "probability"}
 MAIN_KEYS = ("[out]", "[logits]", "[output]", "[main]", "[pred]", "[seg]", "[mask]")
 LOGIT_EPS = 1e-6
+ROUNDING = 1e-6
+# The functions that make a probability, and those whose result is not one, whatever they are given.
+SQUASHING = {f"{name}()" for name in ("sigmoid", "special_expit", "hardsigmoid", "softmax", "special_softmax", "exp")}
+DECIDING = {f"{name}()" for name in ("gt", "ge", "lt", "le", "eq", "argmax")}
+UNBOUNDED = LAYERS | CHANNELS_FIRST | CHANNELS_LAST | {"log()", "logit()", "special_logit()", "log_softmax()"}
 
 
 @dataclass(frozen=True)
@@ -62,11 +67,43 @@ def choose_head(trace: Trace, kind: str, select: int | str | None, label: int | 
         raise ValueError(f"label must be below the model's {classes} output channels, got {label}")
     if not scores.is_floating_point():
         raise TypeError(f"the model must return logits or probabilities, but its output has dtype {scores.dtype}")
-    if kind == "probability" and (scores.min() < 0 or scores.max() > 1):
+    kind = output_kind(trace, item) if kind == "auto" else kind
+    if kind == "probability" and (scores.min() < 0 or scores.max() > 1 + ROUNDING):
         raise ValueError(
-            f'the model\'s output runs from {scores.min():.3g} to {scores.max():.3g}, so it is not output="{kind}"'
+            f"the model's output runs from {scores.min():.3g} to {scores.max():.3g}, so it is no probability: "
+            'scale it to [0, 1], or say output="logits" (--base-output logits)'
         )
     return Head(item, kind, None if classes == 1 else 1 if label is None else label)
+
+
+def output_kind(trace: Trace, item: str) -> str:
+    """The output is a probability if a sigmoid or softmax follows the last layer on every way to it."""
+    last = _last_steps(trace.outputs[item])
+    scores = trace.tensors[item]
+    if not last or last & UNBOUNDED or scores.min() < 0:
+        return "logits"
+    if "" not in last:
+        return "probability"
+    if scores.max() > 1:
+        return "logits"
+    raise ValueError(
+        "the model's last step is hidden, as in TorchScript, and its output may be logits or a probability: "
+        "say which with output= (--base-output)"
+    )
+
+
+def _last_steps(output: Value) -> set[str]:
+    """The last function that sets the range, on each way to the output. It is "" for code that cannot be seen."""
+    found, seen, pending = set(), set(), [output]
+    while pending:
+        if (value := pending.pop()) in seen or not value.sources:
+            continue
+        seen.add(value)
+        if not value.function or value.function in SQUASHING | DECIDING | UNBOUNDED:
+            found.add(value.function)
+        else:  # `type_as` and its like take no values from their second tensor
+            pending += value.sources[:1] if value.function.endswith(("_as()", "to()")) else value.sources
+    return found
 
 
 def _classes(value: Value) -> int:

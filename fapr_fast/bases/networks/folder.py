@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from fapr_fast.bases.base import SizeOption, working_size
 from fapr_fast.bases.networks.ukan import UKAN
-from fapr_fast.bases.preprocessing import resolve_preprocess, with_channels
+from fapr_fast.bases.preprocessing import IMAGENET, resolve_preprocess, with_channels
 from fapr_fast.data.case import SPLIT_SPELLINGS, Split
 from fapr_fast.extras import require
+from fapr_fast.files import staged_file
 from fapr_fast.ops.checks import check_count
 
 ARCHITECTURES = ("ukan", "unet", "attention-unet")
@@ -26,10 +27,9 @@ FORMAT = 1
 SMP_CLASS = "_model_class"
 # Other keywords would reach timm, where some name a pickle to load or a file to download.
 SMP_ENCODER_OPTIONS = {"img_size", "dynamic_img_size", "drop_path_rate", "drop_rate", "decoder_use_batchnorm"}
-SMP_OUTPUTS: dict[Any, str] = {
-    **dict.fromkeys((None, "identity", "logsoftmax"), "logits"),
-    **dict.fromkeys(("sigmoid", "softmax", "softmax2d"), "probability"),
-}
+SMP_ACTIVATIONS = (None, "identity", "logsoftmax", "sigmoid", "softmax", "softmax2d")
+# The named preprocessing for an encoder's mean and deviation.
+STATISTICS = {IMAGENET: "imagenet", ((0.5,) * 3, (0.5,) * 3): "symmetric", ((0,) * 3, (1,) * 3): "none"}
 
 
 class Network(nn.Module):
@@ -134,13 +134,27 @@ def read_splits(folder: Path) -> dict[str, Split]:
         raise ValueError(f"{path} is damaged: {error!r}") from None
 
 
-def attach_options(config: Mapping[str, Any]) -> dict[str, Any]:
+def attach_options(config: Mapping[str, Any], network: nn.Module) -> dict[str, Any]:
     """What a folder says, or implies, about attaching its network."""
     if SMP_CLASS not in config:
         return {key: config[key] for key in ("preprocess", "size") if key in config}
-    if (activation := config.get("activation")) not in SMP_OUTPUTS:
+    if (activation := config.get("activation")) not in SMP_ACTIVATIONS:
         raise ValueError(f"the model's activation {activation!r} gives neither logits nor probabilities")
-    return {"preprocess": "imagenet", "output": SMP_OUTPUTS[activation]}
+    name = _encoder_preprocess(config, network)
+    return {"preprocess": name} if name else {}
+
+
+def _encoder_preprocess(config: Mapping[str, Any], network: nn.Module) -> str | None:
+    """What the encoder was pretrained with. smp's own function would download the answer."""
+    if timm_settings := getattr(getattr(network.encoder, "model", None), "pretrained_cfg", None):
+        return STATISTICS.get((tuple(timm_settings["mean"]), tuple(timm_settings["std"])))
+    encoder = str(config.get("encoder_name"))
+    if (
+        encoder.startswith(("inception", "xception", "timm-tf_efficientnet_lite"))
+        or config.get("encoder_weights") == "advprop"
+    ):
+        return "symmetric"
+    return "imagenet"  # or, for DPN, within 3% of it
 
 
 def load_network(config: Mapping[str, Any], weights: Path) -> nn.Module:
@@ -158,7 +172,8 @@ def load_network(config: Mapping[str, Any], weights: Path) -> nn.Module:
 def save_weights(module: nn.Module, path: Path) -> None:
     # Copies, because safetensors refuses tied weights and other memory formats.
     state = module.state_dict()
-    save_file({name: state[name].cpu().clone(memory_format=torch.contiguous_format) for name in state}, path)
+    with staged_file(path) as scratch:
+        save_file({name: state[name].cpu().clone(memory_format=torch.contiguous_format) for name in state}, scratch)
 
 
 def load_weights(module: nn.Module, path: Path) -> None:

@@ -14,7 +14,7 @@ from fapr_fast.repair.reader.method import SecondReader
 from fapr_fast.repair.reader.packing import unpack
 
 READY_MADE = {"breast": Path(__file__).parent / "repair" / "reader" / "breast.safetensors"}
-ADVICE = "try again, or name a folder that holds its model.safetensors with --pretrained FOLDER (pretrained= in Python)"
+ADVICE = "try again, or name a copy of its folder as `pretrained` (fapr repair --pretrained FOLDER)"
 EQUAL_SHARE = 0.5
 
 

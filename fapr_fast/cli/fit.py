@@ -20,6 +20,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         help="fapr (default), causalbridgenet, segrefiner, threshold, largest-component or flip-average",
     )
     parser.add_argument("--preset", help="networks and recipe: reader (FAPR's default), compact or paper")
+    parser.add_argument("--reader", metavar="breast|RUN", help="start from the ready-made reader, or from a run's")
     parser.add_argument(
         "--option",
         type=assignment,
@@ -37,15 +38,23 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 def run(args: argparse.Namespace) -> None:
     import torch
 
+    from fapr_fast.readers import ready
     from fapr_fast.runs import method_named
     from fapr_fast.training import Recipe, fit
     from fapr_fast.training.procedure import task_for
+    from fapr_fast.training.reader.recipe import ReaderRecipe
 
     method, options = method_named(args.method), dict(args.option)
     if "preset" in inspect.signature(method).parameters and (preset := args.preset or _earlier_preset(args)):
         options.setdefault("preset", preset)
     torch.manual_seed(Recipe(seed=settings_from(args, Recipe).get("seed", Recipe.seed)).seed)
-    model = method(open_base_from(args), **options)
+    if args.reader is None:
+        model = method(open_base_from(args), **options)
+    elif args.method != "fapr" or options not in ({}, {"preset": "reader"}):
+        raise ValueError("--reader brings its own network, so it takes no other --method, --preset or --option")
+    else:
+        pretrained = ReaderRecipe.of(settings_from(args, ReaderRecipe)).pretrained
+        model = ready(open_base_from(args), args.reader, pretrained=pretrained)
     kind = task_for(model).recipe_kind
     kind.of(settings := settings_from(args, kind))  # refuses a bad setting before the cases are read
     fit(model, cases_from(args.cases, args), args.out, resume=args.resume, device=args.device, **settings)

@@ -20,7 +20,7 @@ from fapr_fast.ops.backends import warn_once
 from fapr_fast.repair.reader.dinov2 import DINOv2
 from fapr_fast.repair.reader.vote import Opinions
 from fapr_fast.repair.result import Result
-from fapr_fast.training import Recipe, loop
+from fapr_fast.training import loop
 from fapr_fast.training.reader.task import affordable_presence, proven_best
 
 
@@ -282,4 +282,4 @@ def test_options_of_the_wrong_preset_or_size_are_refused(toy, options, cause):
 
 def test_the_default_is_the_reader_unless_specialists_are_sized(toy):
     assert fapr.FAPR(toy.base()).preset == "reader" and toy.model().preset == "compact"
-    assert not Recipe.of(toy.reader_model().recipe()).keep_best
+    assert not toy.reader_model().recipe()["keep_best"]

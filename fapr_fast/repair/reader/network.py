@@ -14,6 +14,7 @@ from fapr_fast.repair.reader.dinov2 import PATCH, REGISTERS, DINOv2
 from fapr_fast.repair.scans import resize
 
 TAPS = 4
+SIDE_STEP = 2 * PATCH
 # Before training, most pixels are background and every scan has a lesion.
 FIRST_PIXEL_LOGIT, FIRST_PRESENCE_LOGIT = -2.0, 2.0
 
@@ -25,7 +26,7 @@ class ReaderSize:
     width: int = 384  # DINOv2-small's; 768 for DINOv2-base
 
     def __post_init__(self) -> None:
-        for name, step in (("side", 2 * PATCH), ("depth", 1), ("width", HEAD_WIDTH)):
+        for name, step in (("side", SIDE_STEP), ("depth", 1), ("width", HEAD_WIDTH)):
             check_count(f"the reader's {name}", value := getattr(self, name), step)
             if value % step:
                 raise ValueError(f"the reader's {name} must be a multiple of {step}, got {value}")

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from fapr_fast.repair.losses import tversky
 from fapr_fast.repair.reader.method import SecondReader
@@ -28,6 +29,7 @@ class ReaderTask(MethodTask):
     model: SecondReader
     recipe: ReaderRecipe
     recipe_kind = ReaderRecipe
+    side: int | None = None
 
     @property
     def shares(self) -> tuple[float, ...]:
@@ -69,9 +71,18 @@ class ReaderTask(MethodTask):
         knows_normal = not all(dataset.has_lesion[index] for index in dataset.train)
         consensus.least_presence.fill_(self.recipe.least_presence * knows_normal)
 
+    def start_epoch(self, epoch: int) -> None:
+        self.side = self.recipe.side_in(epoch, self.model.consensus.reader.size.side)
+
+    def frozen_weights(self) -> dict[str, Tensor]:
+        """The first blocks' weights, detached, so that the backward pass stops short of them."""
+        blocks = self.model.consensus.reader.encoder.blocks
+        count = int(self.recipe.frozen_share * len(blocks)) if self.recipe.pretrained else 0
+        return blocks[:count].state_dict(prefix="encoder.blocks.")
+
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
         consensus = self.model.consensus
-        logits, presence = consensus.reader(batch.images)
+        logits, presence = functional_call(consensus.reader, self.frozen_weights(), (batch.images, self.side))
         has_lesion = batch.truth.amax((1, 2, 3))
         terms = {
             "reader": mask_loss(logits, F.interpolate(batch.truth, logits.shape[2:], mode="area"), has_lesion),

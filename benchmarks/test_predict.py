@@ -37,4 +37,4 @@ def test_predict(measure, implementation, folder, tmp_path):
     outs = (tmp_path / str(attempt) for attempt in itertools.count())
     write_masks = predict if implementation == "fapr_fast" else plain_loop
     measure(group, implementation, lambda: lambda: write_masks(model, folder, next(outs)))
-    assert len(list((tmp_path / "0").iterdir())) == SCANS
+    assert len(list((tmp_path / "0").glob("*.png"))) == SCANS

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fapr_fast.runs import load
     from fapr_fast.training import fit
 
+__version__ = "0.1.0"
 __all__ = [
     "FAPR",
     "Architecture",

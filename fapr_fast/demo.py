@@ -15,10 +15,12 @@ from fapr_fast import bases, data, metrics
 from fapr_fast.cost.worker import time_calls
 from fapr_fast.files import staged_folder
 from fapr_fast.ops.backends import reference
+from fapr_fast.predict import predict
+from fapr_fast.predict.review import PAGE
 from fapr_fast.repair.specialists.method import Specialists
 from fapr_fast.training import fit, train_base
 
-PICTURE = "stages.png"
+PICTURE, MASKS = "stages.png", "repaired"
 STAGES = ("M0: base", "M1: miss recovery", "M2: completion", "M3: suppression")
 
 
@@ -52,12 +54,13 @@ class Outcome:
                 f"({self.plain_ms:.2f} -> {self.fused_ms:.2f} ms, {self.timed_on})",
                 f"Picture: {self.folder / PICTURE}",
                 f"Try next: fapr predict {self.folder / 'run'} {self.folder / 'phantoms/cases.csv'} --out repaired",
+                f"Open this page, which shows the least trusted masks first: {self.folder / MASKS / PAGE}",
             ]
         )
 
 
 def demo(out: str | Path | None = None, scale: Scale | None = None) -> Outcome:
-    """Fill the new folder `out` with phantoms, a base, a run and a picture. By default it is the next of demo/N."""
+    """Fill the new folder `out` with phantoms, a base, a run and its masks. By default it is the next of demo/N."""
     scale = scale or Scale()
     numbered = (Path("demo", str(number)) for number in itertools.count(1))
     folder = next(path for path in numbered if not path.exists()) if out is None else Path(out)
@@ -66,6 +69,7 @@ def demo(out: str | Path | None = None, scale: Scale | None = None) -> Outcome:
         cases = data.read_cases(data.phantoms.write_phantoms(scratch / "phantoms", scale.cases, scale.size))
         model = _train(cases, scratch, scale)
         held_out = [case for case in cases if case.split == "test"]
+        predict(model, held_out, scratch / MASKS)
         images, truth = (torch.stack([load(case) for case in held_out]) for load in (data.load_image, data.load_truth))
         with torch.no_grad():
             result = model(images)

@@ -3,24 +3,51 @@
 import argparse
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
-COMMANDS = ("demo", "doctor", "check", "train_base", "fit", "predict", "audit", "review", "cost", "export")
+from fapr_fast import __version__
+
+# The commands, in the order of `--help`, each with the examples that end its own.
+EXAMPLES = {
+    "repair": ["scans/ --predictions masks/ --out repaired", "scans/ --base my_unet/ --out repaired"],
+    "demo": ["--out tour"],
+    "doctor": [""],
+    "check": ["cases.csv --out checked"],
+    "train-base": ["cases.csv --arch unet --encoder resnet18 --pretrained --out my_unet"],
+    "fit": ["cases.csv --base my_unet/ --out run", "cases.csv --base predictions --predictions masks/ --out run"],
+    "predict": ["run scans/ --out repaired", "run cases.csv --split test --stage base --out unrepaired"],
+    "audit": ["cases.csv --split test --before unrepaired/ --after repaired/ --out audit"],
+    "review": ["draw cases.csv --predictions repaired/ --out sample", "estimate sample"],
+    "cost": ["run --json cost.json"],
+    "export": ["run --out model.onnx"],
+}
 # What bad input, a missing extra or a diverged run raises. Anything else is a bug, and keeps its traceback.
 USER_ERRORS = (ValueError, TypeError, OSError, ImportError, FloatingPointError)
 
 
 class Parser(argparse.ArgumentParser):
+    examples = ""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+    def show_examples(self, commands: Iterable[str]) -> None:
+        self.examples = "\nexample:\n" + "".join(f"  fapr {command}".rstrip() + "\n" for command in commands)
+
+    def format_help(self) -> str:
+        # An epilog would be wrapped, and could not be pasted.
+        return super().format_help() + self.examples
 
 
 def build_parser() -> Parser:
     parser = Parser(prog="fapr", description="Repair the masks of a frozen segmentation model.")
+    parser.add_argument("--version", action="version", version=f"fapr {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for command in COMMANDS:
-        importlib.import_module(f"{__name__}.{command}").add_parser(subparsers)
+    for command, examples in EXAMPLES.items():
+        importlib.import_module(f"{__name__}.{command.replace('-', '_')}").add_parser(subparsers)
+        subparsers.choices[command].show_examples(f"{command} {example}" for example in examples)
+    parser.show_examples(f"{command} {EXAMPLES[command][0]}" for command in ("repair", "fit", "predict"))
     return parser
 
 

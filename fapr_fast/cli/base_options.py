@@ -49,7 +49,15 @@ def add_base_options(parser: argparse.ArgumentParser, required: bool = True) -> 
     )
 
 
-def open_base_from(args: argparse.Namespace) -> "Base":
-    from fapr_fast.bases import open_base
+def refuse_unused_predictions(args: argparse.Namespace, base: str) -> None:
+    for name in ("predictions", "prediction_label"):
+        if getattr(args, name, None):
+            raise ValueError(f"{base} is a model that makes its own masks, so --{name.replace('_', '-')} cannot apply")
 
+
+def open_base_from(args: argparse.Namespace) -> "Base":
+    from fapr_fast.bases.storage import PREDICTIONS, open_base
+
+    if args.base != PREDICTIONS:
+        refuse_unused_predictions(args, f"the base {args.base}")
     return open_base(args.base, **{name: getattr(args, flag) for flag, name in ATTACH_NAMES.items() if flag in args})

@@ -40,7 +40,8 @@ def test_demo_leaves_a_usable_run_beside_earlier_ones(tmp_path, monkeypatch):
 
     assert sorted(path.name for path in (tmp_path / "demo").iterdir()) == ["1", "2"]
     assert earlier.read_text() == "mine"
-    assert "synthetic" in str(outcome)
+    assert "synthetic" in str(outcome) and str(outcome).endswith("demo/2/repaired/review.html")
+    assert (tmp_path / "demo/2/repaired/review.html").read_text().count("<figure") == outcome.cases
     with Image.open(tmp_path / "demo/2" / demo.PICTURE) as picture:
         assert min(picture.size) > 500
     held_out = [case for case in fapr.read_cases("demo/2/phantoms/cases.csv") if case.split == "test"]

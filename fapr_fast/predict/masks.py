@@ -1,0 +1,107 @@
+"""From the model's maps to a scan's files and measurements, at the scan's own size."""
+
+import errno
+import functools
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from fapr_fast.data import Case, overlay, spacing_of
+from fapr_fast.data.drawing import PREDICTED_COLOUR, REFERENCE_COLOUR
+from fapr_fast.data.frames import Spacing
+from fapr_fast.data.pictures import DISPLAYED_NOTE
+from fapr_fast.data.predictions import OVERLAY_FOLDER, PROBABILITY_FOLDER
+from fapr_fast.metrics import MASK_THRESHOLD
+from fapr_fast.predict.outlines import Outline
+from fapr_fast.predict.review import Card, Review
+from fapr_fast.predict.scans import Failure, Scan, Segmented
+from fapr_fast.predict.summary import Finding
+from fapr_fast.repair.scans import carry_over, resize
+
+# A name that the file system will not take costs one mask. Any other error, such as a full disk, ends the job.
+_NAME_ERRORS = (errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL)
+
+
+class Writer:
+    def __init__(self, folder: Path, probabilities: bool, review: Review | None) -> None:
+        self.folder, self.probabilities, self.review = folder, probabilities, review
+        self._spacing_of = functools.lru_cache(4)(spacing_of)
+
+    def __call__(self, segmented: Segmented | Failure) -> tuple[Finding | Failure, Card | None]:
+        if isinstance(segmented, Failure):
+            return segmented, None
+        scan = segmented.scan
+        base_probability, probability = _at_full_size(segmented)
+        mask = probability >= MASK_THRESHOLD
+        try:
+            self._save(scan, mask, probability)
+        except (OSError, UnicodeError) as error:
+            if isinstance(error, OSError) and error.errno not in _NAME_ERRORS:
+                raise
+            cause = error.strerror if isinstance(error, OSError) else "its letters cannot be encoded"
+            return Failure(scan.case, f"no file can bear its name ({cause}): give it another in a `case` column"), None
+        change = 0.0 if base_probability is probability else 1 - _dice(base := base_probability >= MASK_THRESHOLD, mask)
+        outline, spacing, area = Outline(mask), self._spacing(scan.case), np.count_nonzero(mask)
+        truth = scan.truth.numpy()[0] if isinstance(scan.truth, torch.Tensor) else None
+        finding = Finding(
+            case=scan.case.name,
+            confidence=segmented.confidence,
+            change=change,
+            routed=segmented.routed,
+            cleared=segmented.cleared,
+            flag=segmented.flag,
+            lesions=outline.lesions,
+            area_px=int(area),
+            area_mm2=spacing and float(area * spacing[0] * spacing[1]),
+            longest_mm=spacing and outline.longest(spacing),
+            dice=None if truth is None else _dice(mask, truth),
+            normal=truth is not None and not truth.any(),
+            unscored=scan.truth if isinstance(scan.truth, str) else "",
+        )
+        if self.review is None:
+            return finding, None
+        return finding, self.review.card(finding, scan.inputs[0][0], Outline(base) if change else None, outline)
+
+    def _spacing(self, case: Case) -> Spacing | None:
+        """The frames of a loop share their file's."""
+        return self._spacing_of(Case("", case.image, metadata=case.metadata))
+
+    def _save(self, scan: Scan, mask: np.ndarray, probability: np.ndarray) -> None:
+        # Built from pixels alone, so that no tag of the scan's file can follow them.
+        pictures = {self.folder: Image.fromarray(mask * np.uint8(255))}
+        if self.probabilities:
+            levels = (probability * 65535).round().astype(np.uint16)
+            pictures[self.folder / PROBABILITY_FOLDER] = Image.fromarray(levels)
+        if scan.image is not None:
+            reference = {REFERENCE_COLOUR: scan.truth} if isinstance(scan.truth, torch.Tensor) else {}
+            drawn = overlay(scan.image, reference | {PREDICTED_COLOUR: torch.from_numpy(mask)})
+            pictures[self.folder / OVERLAY_FOLDER] = drawn
+        notes = PngInfo()
+        if scan.header.orientation != 1:  # so that, read back, it is not turned a second time
+            notes.add_text(*DISPLAYED_NOTE)
+        for place, picture in pictures.items():
+            place.mkdir(exist_ok=True)
+            with (place / f"{scan.case.file_stem}.png").open("xb") as file:
+                picture.save(file, "PNG", compress_type=zlib.Z_RLE, pnginfo=notes)
+
+
+def _at_full_size(segmented: Segmented) -> tuple[np.ndarray, np.ndarray]:
+    """The base's probability and the final one, (H, W). They are one array where the repair changed nothing."""
+    size, prediction = segmented.scan.header.size, segmented.scan.prediction
+    base = resize(segmented.before, size)[0] if prediction is None else prediction
+    if torch.equal(segmented.before, segmented.after):
+        return (base[0].numpy(),) * 2
+    final = resize(segmented.after, size)[0]
+    if prediction is not None and prediction.shape[1:] != segmented.before.shape[2:]:
+        final = carry_over(prediction, resize(segmented.before, size)[0], final).clamp_(0, 1)
+    return base[0].numpy(), final[0].numpy()
+
+
+def _dice(first: np.ndarray, second: np.ndarray) -> float:
+    # NumPy counts bools many times faster than torch sums them.
+    total = np.count_nonzero(first) + np.count_nonzero(second)
+    return float(2 * np.count_nonzero(first & second) / total) if total else 1.0

@@ -84,7 +84,7 @@ def _convert(model: Method, working: Size) -> Any:
     try:
         with _quiet():
             program = torch.onnx.export(
-                _Whole(model.exportable()).eval(),
+                _Whole(model).eval(),
                 tuple(inputs.values()),
                 input_names=list(inputs),
                 output_names=OUTPUTS,

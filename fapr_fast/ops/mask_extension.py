@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fapr_fast.ops.backends import Choice, in_reference_mode, warn_once
+from fapr_fast.ops.backends import Choice, in_reference_mode, values_are_hidden, warn_once
 from fapr_fast.ops.registry import Kernel
 
 MAX_PIXELS = 2**26
@@ -43,7 +43,8 @@ def choose(device_type: str) -> Choice:
 
 def runs_definition(mask: Tensor) -> bool:
     """Whether an op on this mask takes its plain definition. Unless that was asked for, the user is told."""
-    if in_reference_mode():
+    # The definitions loop until their labels settle, which an export can hold, but neither a trace nor vmap.
+    if in_reference_mode() and (torch.compiler.is_compiling() or not values_are_hidden()):
         return True
     if mask.is_cpu or mask.is_cuda or mask.is_meta:
         return False

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fapr_fast.ops.backends import runs_definition
+from fapr_fast.ops.backends import is_exporting, runs_definition
 from fapr_fast.ops.checks import autocast_dtype, check_companion, check_maps, half_size
 from fapr_fast.ops.registry import Kernel, differentiate
 from fapr_kernels.layout import empty_as
@@ -16,9 +16,18 @@ def output_size(x: Tensor, skip: Tensor | None) -> tuple[int, int]:
     return (2 * x.shape[2], 2 * x.shape[3]) if skip is None else (skip.shape[2], skip.shape[3])
 
 
+def _cropped(x: Tensor, size: tuple[int, int]) -> Tensor:
+    if not is_exporting():
+        return x[..., : size[0], : size[1]]
+    # A slice would tie a dynamic export to even sizes, if its example has them.
+    for dim, side in enumerate(size, 2):
+        if not torch.fx.experimental.symbolic_shapes.statically_known_true(x.shape[dim] == side):
+            x = x.index_select(dim, torch.arange(side, device=x.device))
+    return x
+
+
 def definition(x: Tensor, skip: Tensor | None, weight: Tensor, size: tuple[int, int] | None = None) -> Tensor:
-    height, width = size or output_size(x, skip)
-    x = F.interpolate(x, scale_factor=2.0, mode="bilinear", align_corners=False)[..., :height, :width]
+    x = _cropped(F.interpolate(x, scale_factor=2.0, mode="bilinear", align_corners=False), size or output_size(x, skip))
     return F.conv2d(x if skip is None else torch.cat([x, skip], 1), weight, padding=1)
 
 

@@ -74,10 +74,6 @@ class Method(nn.Module):
     def force_route(self, taken: bool) -> None:
         """Send every scan through the `optional_route` from now on, or none."""
 
-    def exportable(self) -> "Method":
-        """This method, in a form that `torch.export` can follow."""
-        return self
-
     def takes_low_precision(self, images: Tensor) -> bool:
         """Only a CPU has the kernels, and they pass no gradient. A rejected repair returns the base's exact masks."""
         plain_inference = images.is_cpu and not (self.training or images.requires_grad or runs_definition(images))

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fapr_kernels.branch import Branch
 from fapr_kernels.common import alike, on_input_device
 from fapr_kernels.conv import weight_gradient
 from fapr_kernels.norm import activate, activate_backward, project, tabulate
@@ -75,7 +74,6 @@ def forward(
     levels, projections, biases = _split(alike(parameters), len(features))
     batch, last = len(features[0]), len(levels) - 1
     logits = features[0].new_empty(len(projections), batch, 1, height, width, dtype=torch.float32)
-    branch = Branch(logits)
     saved: list[Tensor] = []
 
     def activated(y: Tensor, table: Tensor) -> Tensor:
@@ -87,15 +85,12 @@ def forward(
         saved.extend([y, table] if keep else [])
         return table
 
-    def prepare(index: int, rows: slice) -> tuple[Tensor, Tensor, Tensor | None]:
-        first, second = pack([levels[index].conv1, levels[index].conv2], precision)
-        return first, second, None if index == last else skip_conv(features[last - 1 - index][rows], first)
-
     def descend(x: Tensor, indices: range, rows: slice) -> Tensor:
-        prepared = [branch.ahead(prepare, index, rows) for index in indices]
         # `x` is rebound at each step, so that each map is freed as soon as it has been read.
-        for index, fetch in zip(indices, prepared, strict=True):
-            level, (first, second, of_skip) = levels[index], fetch()
+        for index in indices:
+            level = levels[index]
+            first, second = pack([level.conv1, level.conv2], precision)
+            of_skip = None if index == last else skip_conv(features[last - 1 - index][rows], first)
             x, partials = doubled_conv(x, first, of_skip, (height, width), True)
             del first, of_skip
             x = activated(x, tabulated(x, partials, level.scale1, level.shift1))
@@ -131,35 +126,32 @@ def backward(
     levels, projections, _ = _split(dense, len(features))
     level_totals, projection_totals, bias_totals = _split(totals, len(features))
     grad = grad.transpose(0, 1).contiguous()
-    branch, last, feature_grads = Branch(grad), len(levels) - 1, []
-    branch.aside(lambda of_logits: total_into(bias_totals, of_logits.sum((3, 4))), grad)
-    packs = [branch.ahead(pack, [level.conv1, level.conv2], precision, True) for level in levels[::-1]]
+    last, feature_grads = len(levels) - 1, []
+    total_into(bias_totals, grad.sum((3, 4)))
     for index in range(last, -1, -1):
         total, (y1, table1, y2, table2) = level_totals[index], saved[4 * index : 4 * index + 4]
         if index == last:
             grad, of_logits = torch.empty_like(y2), grad
             sums = activate_backward(of_logits, y2, table2, groups, grad, tuple(projections))
-            branch.aside(total_into, _interleaved(total.shift2, total.scale2, projection_totals), sums)
+            total_into(_interleaved(total.shift2, total.scale2, projection_totals), sums)
         else:
             sums = activate_backward(grad, y2, table2, groups, grad)
-            branch.join()
-            branch.aside(total_into, _interleaved(total.shift2, total.scale2), sums)
+            total_into(_interleaved(total.shift2, total.scale2), sums)
 
-        first, second = packs[last - index]()
+        first, second = pack([levels[index].conv1, levels[index].conv2], precision, True)
         of_y2, grad, x = grad, conv3x3(grad, second, -1).maps, torch.empty_like(y1)
         sums = activate_backward(grad, y1, table1, groups, grad, activated=x)
-        branch.aside(weight_gradient, total.conv2, of_y2, x, -1)
-        branch.aside(total_into, _interleaved(total.shift1, total.scale1), sums)
+        weight_gradient(total.conv2, of_y2, x, -1)
+        total_into(_interleaved(total.shift1, total.scale1), sums)
         del of_y2, x
 
         below = saved[4 * index - 2 : 4 * index]
         x = activate(below[0], below[1], torch.empty_like(below[0])) if index else to_maps(features[-1], precision)
         skip = None if index == last else to_maps(features[last - 1 - index], precision)
-        grad, of_skip = doubled_conv_backward(grad, x, skip, first, total.conv1, branch, for_features)
+        grad, of_skip = doubled_conv_backward(grad, x, skip, first, total.conv1, for_features)
         del x
         if of_skip is not None:
             feature_grads.append(from_maps(of_skip, features[last - 1 - index]))
-    branch.join()
     if for_features:
         feature_grads.append(from_maps(grad, features[-1]))
     return [total.to(parameter.dtype) for total, parameter in zip(totals, parameters, strict=True)] + feature_grads

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fapr_kernels.branch import Branch
 from fapr_kernels.common import ceil_div, channel_block, dot_precision, load, locate, on_input_device
 from fapr_kernels.conv import Convolved, convolve, weight_gradient
 from fapr_kernels.strips import conv3x3, doubling_weights, walk
@@ -83,21 +82,15 @@ def mix_gradient(grad: Tensor) -> Tensor:
 
 
 def doubled_conv_backward(
-    grad: Tensor,
-    x: Tensor,
-    skip: Tensor | None,
-    weight: Tensor,
-    weight_grads: Sequence[Tensor],
-    branch: Branch,
-    for_skip: bool = True,
+    grad: Tensor, x: Tensor, skip: Tensor | None, weight: Tensor, weight_grads: Sequence[Tensor], for_skip: bool = True
 ) -> tuple[Tensor, Tensor | None]:
     """Fills `weight_grads` and returns the gradients of `x` and `skip`. `weight` is packed transposed."""
     inputs, grad_skip = x.shape[4], None
     if skip is not None:
-        branch.aside(weight_gradient, [total[:, inputs:] for total in weight_grads], grad, skip, -1)
+        weight_gradient([total[:, inputs:] for total in weight_grads], grad, skip, -1)
         grad_skip = conv3x3(grad, weight[:, :, inputs:], -1).maps if for_skip else None
     mix = mix_gradient(grad)
-    branch.aside(weight_gradient, weight_grads, mix, x, 0)
+    weight_gradient(weight_grads, mix, x, 0)
     return convolve(mix, weight[:, :, :inputs], 0).maps, grad_skip
 
 
@@ -114,8 +107,6 @@ def backward(grad: Tensor, x: Tensor, skip: Tensor | None, weight: Tensor) -> tu
     (packed,) = pack([[weight.contiguous()]], x.dtype, transposed=True)
     maps = to_maps(grad, x.dtype), to_maps(x, x.dtype), None if skip is None else to_maps(skip, x.dtype)
     grad_weight = weight.new_empty(weight.shape)
-    branch = Branch(grad)
-    grad_x, grad_skip = doubled_conv_backward(*maps, packed, [grad_weight], branch)
-    branch.join()
+    grad_x, grad_skip = doubled_conv_backward(*maps, packed, [grad_weight])
     grad_skip = x.new_empty(0) if skip is None or grad_skip is None else from_maps(grad_skip, skip)
     return from_maps(grad_x, x), grad_skip, grad_weight

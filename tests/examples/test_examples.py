@@ -10,7 +10,7 @@ EXAMPLES = dict(re.findall(r"^## (.*?)\n.*?^```python\n(.*?)^```", PAGE.read_tex
 
 
 def test_every_block_is_run():
-    assert len(EXAMPLES) == PAGE.read_text(encoding="utf-8").count("```python") == 3
+    assert len(EXAMPLES) == PAGE.read_text(encoding="utf-8").count("```python") == 4
 
 
 @pytest.mark.parametrize("title", EXAMPLES)

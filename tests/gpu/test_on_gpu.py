@@ -114,7 +114,7 @@ def test_tensor_core_paths_at_full_size(preset, pyramid, batch, dtype, tolerance
     assert_near(runs[0], torch.autograd.grad(F.mse_loss(expected, probability), plain.suppress.parameters()), tolerance)
 
 
-def test_threads_on_their_own_streams_share_a_graph(compiled):
+def test_threads_on_their_own_streams_share_a_compiled_model(compiled):
     batches = [repair_inputs(CHANNELS, 2, (200, 180), "cuda", seed) for seed in range(4)]
 
     @torch.inference_mode()

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,8 +12,7 @@ from torch._dynamo.utils import counters
 
 from benchmarks.workloads import PYRAMIDS, PlainRepair, open_repair, repair_inputs
 from fapr_fast import Architecture, Repair
-from fapr_fast.repair.specialists.graphs import MAX_GRAPHS
-from tests.gpu.simulated_graphs import simulate_graphs
+from fapr_fast.repair.specialists.compiled import Compiled
 from tests.ops.oracle import (  # noqa: F401
     TOLERANCES,
     assert_near,
@@ -34,21 +34,13 @@ def repair(device):
     return open_repair(CHANNELS, SMALL).to(device)
 
 
-@pytest.fixture
-def graphed(repair, device, monkeypatch):
-    if device == "cpu":
-        simulate_graphs(monkeypatch)
-    repair.compile()
+@pytest.fixture(params=["default", "compiled"] if torch.cuda.is_available() else ["default"])
+def either(request, repair):
+    """On a GPU, also with CUDA graphs."""
+    if request.param == "compiled":
+        torch.compiler.reset()
+        repair.compile()
     return repair
-
-
-@pytest.fixture(params=["repair", "graphed"], ids=["default", "graphed"])
-def either(request):
-    return request.getfixturevalue(request.param)
-
-
-def captures(repair):
-    return [capture for capture in repair.compiled.graphs.captures.values() if capture is not None]
 
 
 def compile_cheaply(repair):
@@ -171,7 +163,7 @@ def test_two_forward_passes_before_their_backward(either, device):
     batches = [inputs(device, seed=seed) for seed in range(4)]
     apart = [torch.autograd.grad(either(*batch).probability.sum(), weights) for batch in batches]
     losses = [either(*batch).probability.sum() for batch in batches]
-    for retain_graph in (True, False):
+    for retain_graph in (False,) if either.compiled else (True, False):  # torch.compile refuses to retain
         assert_near([torch.autograd.grad(loss, weights, retain_graph=retain_graph) for loss in losses], apart, 1e-5)
 
 
@@ -243,34 +235,22 @@ def test_threads_share_a_model(either, device):
         assert_near(list(pool.map(repaired, batches * 6)), [plain(either, *batch)[0] for batch in batches] * 6)
 
 
-@torch.no_grad()
-def test_graphs_are_replayed_and_bounded(graphed, device):
-    for width in range(10, 14 + MAX_GRAPHS):
-        batch = repair_inputs(CHANNELS, 1, (12, width), device)
-        results = [graphed(*batch).probability for _ in range(3)]
-        assert_near(results[2], results[0], 0)
-        assert captures(graphed)[-1].replays == 2
-    assert len(captures(graphed)) == MAX_GRAPHS
-    assert not captures(graphed.cpu())
-
-
-def test_a_training_step_is_replayed(graphed, device):
-    batch = repair_inputs(CHANNELS, 2, (21, 18), device)
-    for _ in range(3):
-        graphed(*batch).probability.sum().backward()
-    assert [capture.replays for capture in captures(graphed)] == [2]
-    assert all(weight.grad is None for weight in graphed.recover.parameters())
-
-
-def test_graphs_with_frozen_and_shared_weights(graphed, device):
-    graphed.suppress.gate_head = graphed.complete.gate_head
-    graphed.requires_grad_(False).suppress.gate_head.requires_grad_()
-    weights, batch = list(graphed.suppress.gate_head.parameters()), inputs(device)
-    for frozen in (graphed.recover, graphed.complete.gate_head):
-        frozen.requires_grad_(False)
-        grads = [torch.autograd.grad(graphed(*batch).probability.sum(), weights) for _ in range(3)]
-        assert_near(grads[2], grads[0], 1e-5)
-        weights = list(graphed.suppress.context_head.requires_grad_().parameters())
+@pytest.mark.parametrize(
+    ("options", "gradients", "expected"),
+    [
+        ({}, False, {"dynamic": True, "mode": "reduce-overhead"}),
+        ({}, True, {"dynamic": True}),
+        ({"mode": "max-autotune", "dynamic": False}, False, {"mode": "max-autotune", "dynamic": False}),
+    ],
+)
+def test_on_a_gpu_compile_gets_its_options_and_results_are_copied(monkeypatch, options, gradients, expected):
+    reused = torch.zeros(3)
+    monkeypatch.setattr(torch, "compile", compiler := Mock(return_value=lambda *inputs: [reused.add_(1)]))
+    compiled = Compiled(options)
+    with torch.set_grad_enabled(gradients):
+        results = [compiled(Repair.recover_all, None, Mock(is_cuda=True))[0][0] for _ in range(2)]
+    compiler.assert_called_once_with(Repair.recover_all, **expected)
+    assert results == [1, 2]
 
 
 @torch.no_grad()
@@ -281,7 +261,7 @@ def test_compile_has_no_graph_break_and_serves_every_size(repair, device):
         probability, features = inputs(device, batch, size)
         assert_near(maps_of(repair(probability, features)), plain(repair, probability, features))
     assert not counters["graph_break"]
-    assert counters["stats"]["unique_graphs"] == (1 if device == "cpu" else 0)
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 def test_a_copy_of_a_compiled_repair_trains(repair, device):

@@ -1,30 +1,36 @@
 """What `Repair.compile()` switches on."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fapr_fast.repair.specialists.graphs import Graphs, Method
+Method = Callable[..., Sequence[Tensor]]
 
 
 class Compiled:
-    """Runs a module's methods as CUDA graphs on a GPU and through `torch.compile` elsewhere. A copy starts afresh."""
+    """Runs a module's methods through `torch.compile`. A copy starts afresh."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.options: dict[str, Any] = {"dynamic": True, **options}
-        self.graphs = Graphs()
-        self.methods: dict[Method, Method] = {}
+        self.methods: dict[tuple[Method, bool], Method] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Compiled, (self.options,)
 
+    def adds_cuda_graphs(self, first: Tensor) -> bool:
+        """A replay overwrites gradients that are being accumulated, and torch 2.11 has graphs on one thread only."""
+        suits = first.is_cuda and not torch.is_grad_enabled() and threading.current_thread() is threading.main_thread()
+        return suits and self.options.keys().isdisjoint(("mode", "options", "backend"))
+
     def __call__(self, method: Method, module: nn.Module, *inputs: Tensor) -> Sequence[Tensor]:
-        if inputs[0].is_cuda:
-            return self.graphs(method, module, *inputs)
-        if method not in self.methods:
-            self.methods[method] = torch.compile(method, **self.options)
+        key = method, self.adds_cuda_graphs(inputs[0])
+        if key not in self.methods:
+            self.methods[key] = torch.compile(method, **self.options, **{"mode": "reduce-overhead"} if key[1] else {})
         # Otherwise sizes that happen to be equal in the first call are taken to be equal always.
         with torch.fx.experimental._config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-            return self.methods[method](module, *inputs)
+            results = self.methods[key](module, *inputs)
+        # A CUDA graph's next replay overwrites its results.
+        return [result.clone() for result in results] if inputs[0].is_cuda else results

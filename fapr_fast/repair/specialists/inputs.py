@@ -43,11 +43,8 @@ def with_checked_values(
     run: Callable[..., Result], probability: Tensor, features: Sequence[Tensor], *rest: Any
 ) -> Result:
     """The result of `run`, provided that `probability` lies in [0, 1] and the features are finite."""
-    if torch.compiler.is_compiling():
-        return run(_checked(probability, [feature.detach() for feature in features]), features, *rest)
-    if not runs_triton(probability):
-        _check_values(probability, features)
-        return run(probability, features, *rest)
+    if torch.compiler.is_compiling() or not runs_triton(probability):
+        return run(_checked(probability, list(features)), features, *rest)
     # Waiting for the check before queueing the work would leave the GPU idle. No kernel's addresses depend on values.
     alarm = _alarm(probability.device, threading.get_ident())
     launcher("screen", probability.device.type).forward([probability, *features], alarm)

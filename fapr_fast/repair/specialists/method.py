@@ -1,21 +1,18 @@
 """The paper's method: a miss router, three specialists and a rollback."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from fapr_fast.ops.checks import check_count
-from fapr_fast.ops.moments import moments
 from fapr_fast.repair.method import Method, Route
 from fapr_fast.repair.result import Refined
 from fapr_fast.repair.specialists.ablations import AblatedRepair
 from fapr_fast.repair.specialists.architecture import Architecture
 from fapr_fast.repair.specialists.miss_router import NEVER, MissRouter
-from fapr_fast.repair.specialists.repair import COMPLETE, RECOVER, SUPPRESS, Outcome, Repair
+from fapr_fast.repair.specialists.repair import COMPLETE, RECOVER, SUPPRESS, Repair
 from fapr_fast.repair.specialists.rollback import Rollback
 
 if TYPE_CHECKING:
@@ -89,29 +86,6 @@ class Specialists(Method):
         if self.rollback.family == "never":  # which would skip the descriptors that a fitted one may pay for
             self.rollback.family = "logistic"
 
-    def exportable(self) -> Method:
-        model = copy.copy(self)
-        model._modules = self._modules | {"repair": copy.copy(self.repair)}
-        model.repair.__class__ = type("Branching", (_BranchingRepair, type(self.repair)), {})
-        return model
-
     def compile(self, **options: Any) -> None:
         """Compile the specialists in place. The base and the routing stay eager."""
         self.repair.compile(**options)
-
-
-class _BranchingRepair(Repair):
-    """The miss stage as an ONNX `If`: skipped when no scan is routed, and otherwise gated scan by scan."""
-
-    def recover_missed(self, mask: Tensor, features: Sequence[Tensor], missed: Tensor | None) -> Outcome:
-        assert missed is not None
-
-        def recover(mask: Tensor, missed: Tensor, *features: Tensor) -> Tensor:
-            (decoded,) = self.decode(features, mask, self.recover)
-            return self.recover(mask, moments(mask)[:, 0], decoded, missed.float()).mask.flatten()
-
-        # Both branches must give the same strides, which a flat tensor settles.
-        recovered = torch.cond(
-            missed.any(), recover, lambda mask, *_: mask.flatten().clone(), (mask, missed, *features)
-        )
-        return Outcome(recovered.view_as(mask), torch.zeros_like(mask), None)

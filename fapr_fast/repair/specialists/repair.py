@@ -1,20 +1,20 @@
 """Three gated specialists, each working on the mask that the last one left."""
 
-import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
+from torch.func import debug_unwrap
 
-from fapr_fast.ops.backends import runs_definition
+from fapr_fast.ops.backends import in_reference_mode, is_exporting, values_are_hidden
 from fapr_fast.ops.checks import check_count
 from fapr_fast.ops.decode import decode
 from fapr_fast.ops.moments import moments
 from fapr_fast.ops.stage import StageMaps
 from fapr_fast.repair.specialists.architecture import Architecture, resolve
-from fapr_fast.repair.specialists.compiled import Compiled
-from fapr_fast.repair.specialists.graphs import Method
+from fapr_fast.repair.specialists.compiled import Compiled, Method
 from fapr_fast.repair.specialists.inputs import check_shapes, with_checked_values
 from fapr_fast.repair.specialists.specialist import Specialist
 from fapr_fast.repair.specialists.tail_router import TailRouter
@@ -36,6 +36,10 @@ class RepairResult(NamedTuple):
     states: tuple[Tensor, ...]  # M0 to M3
     gates: tuple[Tensor, ...]  # sample gate times pixel gate, for each of the three stages
     steps: tuple[Step | None, ...]  # None for a stage that did not run
+
+
+with suppress(AttributeError):  # `torch.export.save` needs a name for it, and has no public way to take one
+    torch.utils._pytree._register_namedtuple(RepairResult, serialized_type_name="fapr_fast.RepairResult")
 
 
 class Outcome(NamedTuple):
@@ -71,7 +75,13 @@ class Repair(nn.Module):
     def forward(self, probability: Tensor, features: Sequence[Tensor], missed: Tensor | None = None) -> RepairResult:
         """`missed`, (N,) bool, routes samples through the miss stage; None routes none."""
         check_shapes(probability, features, missed, self.channels, self.router.hidden.weight)
-        return with_checked_values(self.run, probability, features, missed)
+        if torch.is_grad_enabled() and distributed.is_available() and distributed.is_initialized():
+            # DistributedDataParallel waits for every weight's gradient, even in a step that routes no sample.
+            idle = (weight for name, weight in self.named_parameters() if name.startswith(RECOVER))
+            probability = probability + sum(weight[:0].sum() for weight in idle)
+        result = with_checked_values(self.run, probability, features, missed)
+        # A recorded graph returns only tensors.
+        return result._replace(steps=()) if is_exporting() or torch.jit.is_tracing() else result
 
     def run(self, probability: Tensor, features: Sequence[Tensor], missed: Tensor | None = None) -> RepairResult:
         """`forward` for inputs that are known to be good."""
@@ -83,24 +93,42 @@ class Repair(nn.Module):
 
     def recover_missed(self, mask: Tensor, features: Sequence[Tensor], missed: Tensor | None) -> Outcome:
         """Stage 1, whose decoder runs only for the routed samples."""
-        closed = torch.zeros_like(mask)
-        if missed is None or len(rows := missed.nonzero()[:, 0].to(mask.device)) == 0:
+        closed, hidden = torch.zeros_like(mask), values_are_hidden()
+        if missed is None:
             return Outcome(mask, closed, None)
-        routed = mask
-        if len(rows) < len(mask):
+        # Neither an exported graph nor vmap can have a batch whose size depends on values.
+        if hidden and (
+            torch.compiler.is_compiling() or torch.onnx.is_in_onnx_export() or debug_unwrap(missed).dim() > 1
+        ):
+            return self.recover_gated(mask, features, missed.to(mask.device))
+        rows, routed = missed.nonzero()[:, 0].to(mask.device), mask
+        if len(rows) == 0 and not torch.jit.is_tracing():
+            return Outcome(mask, closed, None)
+        if len(rows) < len(mask) or hidden:
             routed, features = mask[rows], [feature[rows] for feature in features]
-        # In training the number of rows changes from step to step, and each graph would hold its activations.
-        if mask.is_cuda and not torch.is_grad_enabled():
-            maps = StageMaps(*self.through(Repair.recover_all, routed, features))
-        else:
-            maps = self.recover_all(routed, *features)
+        maps = StageMaps(*self.through(Repair.recover_all, routed, features))
         step = Step(rows, maps.candidate_logit, maps.gate_logit, None)
         return Outcome(mask.index_copy(0, rows, maps.mask), closed.index_copy(0, rows, maps.gate), step)
 
-    def recover_all(self, mask: Tensor, *features: Tensor) -> StageMaps:
+    def recover_gated(self, mask: Tensor, features: Sequence[Tensor], missed: Tensor) -> Outcome:
+        """Stage 1 for the whole batch, with `missed` as its sample gate. An export skips it when none is routed."""
+
+        # Both branches must give the same strides, which flat tensors settle.
+        def recover(mask: Tensor, missed: Tensor, *features: Tensor) -> tuple[Tensor, Tensor]:
+            maps = self.recover_all(mask, *features, sample_gate=missed)
+            return maps.mask.flatten(), maps.gate.flatten()
+
+        def skip(mask: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+            return mask.flatten().clone(), torch.zeros_like(mask.flatten())
+
+        inputs = mask, missed, *features
+        maps = torch.cond(missed.any(), recover, skip, inputs) if is_exporting() else recover(*inputs)
+        return Outcome(maps[0].view_as(mask), maps[1].view_as(mask), None)
+
+    def recover_all(self, mask: Tensor, *features: Tensor, sample_gate: Tensor | None = None) -> StageMaps:
         (decoded,) = self.decode(features, mask, self.recover)
         area = moments(mask)[:, 0]
-        return self.recover(mask, area, decoded, torch.ones_like(area))
+        return self.recover(mask, area, decoded, torch.ones_like(area) if sample_gate is None else sample_gate.to(area))
 
     def complete_and_suppress(self, mask: Tensor, *features: Tensor) -> list[Tensor]:
         """The four maps and the route logit of stage 2, then of stage 3.
@@ -122,15 +150,10 @@ class Repair(nn.Module):
         return decode(features, decoders, (mask.shape[2], mask.shape[3]), self.architecture.groups)
 
     def compile(self, **options: Any) -> None:
-        """Run the stages as CUDA graphs on a GPU, and through `torch.compile`, given `options`, on a CPU."""
+        """Run the stages through `torch.compile`, given `options`. On a GPU, inference also gets CUDA graphs."""
         self.compiled = Compiled(options)
 
     def through(self, method: Method, mask: Tensor, features: Sequence[Tensor]) -> Sequence[Tensor]:
-        if self.compiled is None or torch.compiler.is_compiling() or runs_definition(mask):
+        if self.compiled is None or torch.compiler.is_compiling() or in_reference_mode():
             return method(self, mask, *features)
         return self.compiled(method, self, mask, *features)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        # Graphs would keep the old weights' memory.
-        self.compiled = copy.copy(self.compiled)
-        return super()._apply(*args, **kwargs)

@@ -15,6 +15,8 @@ GROSS_MISS_DICE = 0.1
 HARD_DICE = 0.7
 VERY_HARD_DICE = 0.5
 RESAMPLES = 2000
+MIN_GROUPS = 10  # with fewer, no change is given a direction
+UNSEEN_CHANGE = 0.6
 
 _EIGHT_CONNECTED = np.ones((3, 3), dtype=bool)
 _DRAWS_AT_ONCE = 2**20
@@ -85,30 +87,35 @@ def score_case(prediction: ArrayLike, truth: ArrayLike) -> CaseScores:
 
 
 def paired_interval(
-    differences: ArrayLike, groups: Iterable[Hashable] | None = None, seed: int = 0, level: float = 0.95
+    differences: ArrayLike,
+    groups: Iterable[Hashable] | None = None,
+    seed: int = 0,
+    level: float = 0.95,
+    unseen: float = UNSEEN_CHANGE,
 ) -> Interval:
-    """The mean of per-case values, with an interval from resampling whole groups (None: each case is its own).
+    """The mean of per-case scores or their changes, on a scale of 0 to 1, with an interval that reweights whole groups.
 
-    One group says nothing about the spread between groups, so its interval is infinite.
+    A repair moves a few cases far, and a small sample may hold none of them. So this Bayesian bootstrap adds half a
+    group on each side of the mean, at a distance of `unseen` or as far out as the sample reaches on that side.
+    Without `groups`, each case is its own. One group says nothing about the spread, so its interval is infinite.
     """
     values = np.asarray(differences, dtype=np.float64)
     if values.ndim != 1 or not values.size or not np.isfinite(values).all():
         raise ValueError("differences must be a non-empty list of finite numbers, one for each case")
-    totals = group_totals(np.stack([values, np.ones_like(values)], axis=1), groups)
     mean = float(values.mean())
+    totals = group_totals(np.stack([values - mean, np.ones_like(values)], axis=1), groups)
     if len(totals) < 2:
         return Interval(mean, -math.inf, math.inf)
-    sums, counts = resample_totals(totals, seed).T
-    upper = (1 + level) / 2
-    offsets = np.quantile(sums / counts, [1 - upper, upper]) - mean
-    low, high = mean + offsets * small_sample_widening(len(totals), level)
-    return Interval(mean, float(low), float(high))
+    generator, upper = np.random.default_rng(seed), (1 + level) / 2
+    excess, cases = _reweighted_sums(totals, generator).T
+    imagined = np.median(totals[:, 1]) * np.subtract(*generator.gamma(0.5, size=(2, RESAMPLES)))
 
+    def reach(side: int) -> float:
+        distance = np.clip((side * totals[:, 0] / totals[:, 1]).max(), unseen, 1)
+        offsets = (side * excess + distance * imagined) / cases
+        return float(np.quantile(offsets, upper)) * _student_factor(len(totals), upper)
 
-def small_sample_widening(groups: int, level: float) -> float:
-    """Student's correction: with few groups, resampling understates the spread."""
-    upper = (1 + level) / 2
-    return math.sqrt(groups / (groups - 1)) * scipy.special.stdtrit(groups - 1, upper) / scipy.special.ndtri(upper)
+    return Interval(mean, mean - reach(-1), mean + reach(1))
 
 
 def group_totals(values: NDArray[Any], groups: Iterable[Hashable] | None) -> NDArray[np.float64]:
@@ -129,15 +136,17 @@ def group_codes(groups: Iterable[Hashable] | None, cases: int) -> NDArray[np.int
     return codes
 
 
-def resample_totals(totals: NDArray[np.float64], seed: int) -> NDArray[np.float64]:
-    """The column sums of (groups, K) totals in each of `RESAMPLES` draws of the groups with replacement."""
-    generator, count = np.random.default_rng(seed), len(totals)
-    step = max(1, _DRAWS_AT_ONCE // count)
-    sums = []
-    for start in range(0, RESAMPLES, step):
-        drawn = generator.integers(count, size=(min(step, RESAMPLES - start), count))
-        sums.append(np.stack([column.take(drawn).sum(axis=1) for column in totals.T.copy()], axis=1))
-    return np.concatenate(sums)
+def _reweighted_sums(totals: NDArray[np.float64], generator: np.random.Generator) -> NDArray[np.float64]:
+    """The column sums of (groups, K) totals under each of `RESAMPLES` random weightings of the groups."""
+    step = max(1, _DRAWS_AT_ONCE // len(totals))
+    counts = np.diff([*range(0, RESAMPLES, step), RESAMPLES])
+    return np.concatenate([generator.standard_exponential((count, len(totals))) @ totals for count in counts])
+
+
+def _student_factor(groups: int, quantile: float) -> float:
+    """With few groups, resampling understates the spread."""
+    student, normal = scipy.special.stdtrit(groups - 1, quantile), scipy.special.ndtri(quantile)
+    return math.sqrt((groups + 1) / (groups - 1)) * float(student / normal)
 
 
 def _overlap_of(shared: Any, predicted: Any, true: Any) -> tuple[Any, Any, Any, Any]:

@@ -100,7 +100,8 @@ def summary(table: pd.DataFrame) -> dict:
     rows = {"cases": {"lesions": len(lesions), "normal": len(normal)} | {k: int(v.sum()) for k, v in strata.items()}}
     for name in table.columns.drop(["group", "lesion"]):
         dice, change = 100 * lesions[name], 100 * (lesions[name] - lesions.base)
-        row = {"dice": dice.mean(), **metrics.paired_interval(change, lesions.group)._asdict()}
+        interval = metrics.paired_interval(change / 100, lesions.group)._asdict()
+        row = {"dice": dice.mean()} | {end: 100 * value for end, value in interval.items()}
         row |= {stratum: (dice if name == "base" else change)[chosen].mean() for stratum, chosen in strata.items()}
         row |= {"up 10": (change > 10).sum(), "down 10": (change < -10).sum(), "drawn": (normal[name] < 1).sum()}
         rows[name] = {key: round(float(value), 2) for key, value in row.items()}

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from fapr_fast.audit.evidence import Evidence
-from fapr_fast.audit.verdict import MIN_GROUPS
 from fapr_fast.data import Case, load_image, load_truth
-from fapr_fast.metrics import HARD_DICE, Interval, dice, paired_interval
+from fapr_fast.metrics import HARD_DICE, MIN_GROUPS, Interval, dice, paired_interval
 
 
 class EditEffect(NamedTuple):

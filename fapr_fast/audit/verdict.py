@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 from fapr_fast.audit.definition import ErrorRule
 from fapr_fast.audit.scores import Scores
-from fapr_fast.metrics import Interval, paired_interval
+from fapr_fast.metrics import MIN_GROUPS, Interval, paired_interval
 
-MIN_GROUPS = 10
 _OPENINGS = {
     "better": "The masks are better after than before",
     "worse": "The masks are worse after than before",

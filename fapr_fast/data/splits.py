@@ -2,8 +2,8 @@
 
 import logging
 import random
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +15,11 @@ from fapr_fast.data.frames import FILE_FAULTS
 from fapr_fast.data.images import load_image
 from fapr_fast.data.masks import load_truth
 from fapr_fast.data.parallel import map_ahead
+from fapr_fast.metrics import MIN_GROUPS
 
 SHARES: dict[Split, float] = {"train": 0.7, "val": 0.1, "test": 0.2}
+VALIDATION_GROUPS = 25
+LEAST_TRAINING_GROUPS = 5
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +42,11 @@ def _thumbnails(cases: Sequence[Case], with_masks: bool) -> list[np.ndarray]:
     return [result for result in results if isinstance(result, np.ndarray)]
 
 
-def assign_splits(cases: Iterable[Case], seed: int = 0) -> list[Case]:
-    """Give a split to each case without one. Groups and near-duplicates stay together; given splits stay."""
+def assign_splits(cases: Iterable[Case], seed: int = 0, validation_groups: int = VALIDATION_GROUPS) -> list[Case]:
+    """Give a split to each case without one. Groups and near-duplicates stay together; given splits stay.
+
+    The shares are 70:10:20, but the validation of a small set grows towards `validation_groups`, at training's cost.
+    """
     cases = list(cases)
     if all(case.split for case in cases):
         return cases
@@ -59,7 +65,12 @@ def assign_splits(cases: Iterable[Case], seed: int = 0) -> list[Case]:
         else:
             free.append((key, len(members)))
     random.Random(seed).shuffle(free)
-    split_of |= _deal(free, {case.split for case in cases})
+    given_splits = {case.split for case in cases}
+    split_of |= _deal(free, given_splits)
+    if "val" not in given_splits:
+        spare = [key for key, _ in free if split_of[key] == "train"]
+        shortfall = _validation_shortfall(Counter(split_of.values()), len(spare), validation_groups)
+        split_of |= dict.fromkeys(spare[:shortfall], "val")
     # A group that has a split already outranks a resemblance.
     of_group = {case.group: case.split for case in cases if case.split}
     return [
@@ -76,6 +87,23 @@ def _deal(units: list[tuple[Hashable, int]], given: set[Split | None]) -> dict[H
         dealt[key] = split = min(counts, key=lambda split: counts[split] / SHARES[split])
         counts[split] += size
     return dealt
+
+
+def _validation_shortfall(groups: Counter[Split], spare: int, aim: int) -> int:
+    """How many of the `spare` training groups to move: none, if validation would still be too small for a verdict."""
+    wanted = min(aim, max(MIN_GROUPS, groups.total() // 3))
+    moved = max(0, min(wanted - groups["val"], spare, groups["train"] - LEAST_TRAINING_GROUPS))
+    return moved if groups["val"] + moved >= MIN_GROUPS else 0
+
+
+def seen_by_base(recorded: Mapping[str, Split], cases: Iterable[Case]) -> dict[str, Split] | None:
+    """The cases that shaped a base, from its record of splits. None where that is not known.
+
+    A record that names none of `cases` counts as none, since these may be the same scans under other names.
+    """
+    if not any(case.name in recorded for case in cases):
+        return None
+    return {name: split for name, split in recorded.items() if split != "test"}
 
 
 def sharing(cases: Iterable[Case], keys: Iterable[Hashable]) -> dict[Hashable, list[Case]]:

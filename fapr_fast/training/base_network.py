@@ -61,9 +61,10 @@ def train_base(
 
     `settings` are fields of `Recipe`. Returns the network, on the CPU and in eval mode.
     """
-    recipe = Recipe.of({**RECIPE, **(UKAN_RATES if arch == "ukan" else {}), **settings})
     check_count("size", size, LEAST_SIZE)
     checkpoint = None if out is None else Checkpoint(out, TRAINING_RECORD, resume)
+    resumed = Recipe.stored(checkpoint.stored()) if checkpoint else {}
+    recipe = Recipe.of({**RECIPE, **(UKAN_RATES if arch == "ukan" else {}), **resumed, **settings})
     chosen = choose_device(device, torch.device("cpu"))
     with open_session(recipe, chosen, progress) as session, closing(Dataset(session)) as dataset:
         recipe = session.recipe

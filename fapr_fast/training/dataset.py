@@ -6,7 +6,6 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -17,11 +16,12 @@ from fapr_fast.bases import BaseOutput
 from fapr_fast.bases.base import Size
 from fapr_fast.bases.plausibility import require_plausible
 from fapr_fast.data import Case
-from fapr_fast.data.case import SPLITS, Split, listing
+from fapr_fast.data.case import Split, listing
 from fapr_fast.data.parallel import map_ahead
 from fapr_fast.repair.method import Example, Method
 from fapr_fast.repair.scans import resize
 from fapr_fast.training.session import Session
+from fapr_fast.training.splits import describe_draw, require_unseen_by_base, with_splits
 from fapr_fast.training.spool import Slot, Spool
 
 
@@ -64,20 +64,6 @@ def as_saved(maps: Tensor, binary_sizes: Sequence[Size | None]) -> Tensor:
     return torch.cat(rows)
 
 
-def with_splits(cases: Iterable[Case], seed: int, recorded: Mapping[str, Split]) -> list[Case]:
-    """Give each case without a split its group's, or else the one `recorded` for the base, or else a drawn one."""
-    if isinstance(cases, str) or not isinstance(cases, Iterable):
-        raise TypeError(f"cases must come from read_cases(...), got {type(cases).__name__}")
-    cases = list(cases)
-    given = {case.group for case in cases if case.split}
-    adopted: dict[str, Split] = {}
-    for case in cases:
-        if case.group not in given and (split := recorded.get(case.name)):
-            # A group is held out only if the base held out all of it.
-            adopted[case.group] = min(split, adopted.get(case.group, split), key=SPLITS.index)
-    return data.assign_splits([replace(case, split=adopted.get(case.group, case.split)) for case in cases], seed)
-
-
 def development_cases(cases: Sequence[Case], needs_prediction: bool) -> list[Case]:
     """The training and validation cases. Test cases are read only to refuse leaks."""
     data.require_trainable(cases)
@@ -115,7 +101,13 @@ class Dataset:
         with_predictions: bool = False,
         recorded: Mapping[str, Split] | None = None,
     ) -> None:
-        cases = with_splits(cases, self.session.recipe.split_seed, recorded or {})
+        if isinstance(cases, str) or not isinstance(cases, Iterable):
+            raise TypeError(f"cases must come from read_cases(...), got {type(cases).__name__}")
+        given, recipe, recorded = list(cases), self.session.recipe, recorded or {}
+        cases = with_splits(given, recipe.split_seed, recorded, recipe.validation_groups)
+        require_unseen_by_base(cases, recorded)
+        if draw := describe_draw(given, cases, recorded):
+            self.session.say(draw)
         self.splits = {case.name: case.split for case in cases}
         cases = development_cases(cases, with_predictions)
 

@@ -11,6 +11,7 @@ import torch
 from fapr_fast import runs
 from fapr_fast.bases.storage import recorded_splits
 from fapr_fast.data import Case
+from fapr_fast.data.splits import seen_by_base
 from fapr_fast.devices import choose_device
 from fapr_fast.repair.method import Method
 from fapr_fast.repair.reader.method import SecondReader
@@ -102,7 +103,13 @@ def fit(
         if checkpoint and session.rank == 0:
             with checkpoint.publishing() as folder:
                 runs.write(
-                    model, folder, dataset.cases, recipe=asdict(recipe), report=asdict(report), identity=identity
+                    model,
+                    folder,
+                    dataset.cases,
+                    recipe=asdict(recipe),
+                    report=asdict(report),
+                    identity=identity,
+                    base_cases=seen_by_base(recorded_splits(base), dataset.cases),
                 )
                 if history:
                     write_history(history, folder, report.base_dice)

@@ -10,8 +10,12 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from fapr_fast.data.splits import VALIDATION_GROUPS
+
 AUTO = "auto"
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+# How runs behaved before a setting existed, where that is not its default.
+_BEFORE_THE_SETTING = {"validation_groups": 0}
 
 
 @dataclass(frozen=True)
@@ -30,11 +34,12 @@ class Recipe:
     clip_norm: float = 5.0
     seed: int = 2981
     split_seed: int = 0  # apart from `seed`, so that runs with several seeds hold out the same cases
+    validation_groups: int = VALIDATION_GROUPS  # that drawn splits aim for
     precision: str = "fp32"
     augment: bool = False
     cache_gb: float = 8.0
     keep_best: bool = True  # the epoch with the best validation Dice, rather than the last
-    confidence: float = 0.975  # one-sided, that a repair's gain must have to be accepted
+    confidence: float = 0.9  # one-sided, that a repair's gain must have to be accepted
 
     owner: ClassVar[str] = ""  # the presets that read a subclass's settings
     positive: ClassVar[tuple[str, ...]] = ("epochs", "batch_size", "learning_rate", "rate_factor", "clip_norm")
@@ -71,8 +76,9 @@ class Recipe:
 
     @classmethod
     def stored(cls, record: Mapping[str, Any]) -> dict[str, Any]:
-        """These settings among a run's fields. One that is newer than the run has its default, as the run behaved."""
-        return {field.name: record.get(field.name, field.default) for field in fields(cls)} if record else {}
+        """These settings among a run's fields. One that is newer than the run says how the run behaved."""
+        known = {**_BEFORE_THE_SETTING, **record}
+        return {field.name: known.get(field.name, field.default) for field in fields(cls)} if record else {}
 
     def rate_at(self, peak: float, progress: float) -> float:
         """A linear rise to `peak` and a cosine decay from it, as `progress` goes from 0 to 1."""

@@ -1,9 +1,11 @@
 """What `fit` found on the validation cases, and its verdict."""
 
 import math
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fapr_fast import metrics
@@ -13,8 +15,8 @@ from fapr_fast.training.history import History, kept_epoch
 
 # The most Dice that lesions may lose, however many normal scans the repair clears.
 LESION_ALLOWANCE = 0.01
-# With fewer groups, the whole 95% interval must lie above zero, whatever the recipe's confidence.
-FEW_GROUPS = 10
+# The harm that the verdict allows for although validation shows none: enough to keep useless repairs to one in ten.
+UNSEEN_HARM = 0.5
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Report:
     normal_scans: int = 0
     normal_drawn_before: int = 0
     normal_drawn_after: int = 0
+    undecided: str = ""  # why these cases can give no verdict
 
     @property
     def verdict(self) -> str:
@@ -50,6 +53,11 @@ class Report:
             figures += (
                 f"; lesions alone {100 * self.lesion_gain:+.2f}; drawn on {self.normal_drawn_before} -> "
                 f"{self.normal_drawn_after} of {self.normal_scans} normal scans"
+            )
+        if self.undecided:
+            return (
+                f"Verdict: the repair does not beat the base on this evidence, because {self.undecided}. {figures}. "
+                "The run returns the base's masks."
             )
         if self.accepted and self.gain_low is not None and self.gain_low > 0:
             return f"Verdict: the repair beats the base. {figures}."
@@ -73,19 +81,17 @@ def judge(model: Method, dataset: Dataset, base_dice: Tensor, history: History) 
     before, after, count = base_dice[dataset.val].double(), dice[dataset.val].double(), len(dataset.val)
     groups = [dataset.cases[index].group for index in dataset.val]
     recipe = dataset.session.recipe
-    level = 2 * recipe.confidence - 1
-    gain, required = (
-        metrics.paired_interval((after - before).numpy(), groups, recipe.seed, each)
-        for each in (0.95, level if len(set(groups)) >= FEW_GROUPS else max(level, 0.95))
-    )
+    changes, undecided = (after - before).numpy(), why_undecided(dataset)
+    gain = metrics.paired_interval(changes, groups)
+    gains = not undecided and shows_gain(changes, groups, recipe.confidence)
     lesion = torch.tensor(dataset.has_lesion)[dataset.val]
     lesion_gain = (after - before)[lesion].mean().item() if lesion.any() and not lesion.all() else None
     return Report(
-        accepted=required.low > 0 and (lesion_gain or 0) >= -LESION_ALLOWANCE,
+        accepted=gains and (lesion_gain or 0) >= -LESION_ALLOWANCE,
         base_dice=before.mean().item(),
         dice=after.mean().item(),
-        gain_low=gain.low if math.isfinite(gain.low) else None,
-        gain_high=gain.high if math.isfinite(gain.high) else None,
+        gain_low=max(gain.low, -1) if math.isfinite(gain.low) else None,
+        gain_high=min(gain.high, 1) if math.isfinite(gain.high) else None,
         cases=count,
         miss_rate=missed / count,
         rollback_rate=rolled_back / count,
@@ -95,7 +101,21 @@ def judge(model: Method, dataset: Dataset, base_dice: Tensor, history: History) 
         normal_scans=int((~lesion).sum()),
         normal_drawn_before=int((before[~lesion] < 1).sum()),
         normal_drawn_after=int((after[~lesion] < 1).sum()),
+        undecided=undecided,
     )
+
+
+def shows_gain(changes: ArrayLike, groups: Iterable[Hashable] | None, confidence: float) -> bool:
+    """Whether the mean change in Dice is above zero, with this one-sided confidence."""
+    return metrics.paired_interval(changes, groups, level=2 * confidence - 1, unseen=UNSEEN_HARM).low > 0
+
+
+def why_undecided(dataset: Dataset) -> str:
+    """Empty if the validation cases are enough for a verdict."""
+    groups = len({dataset.cases[index].group for index in dataset.val})
+    if groups < metrics.MIN_GROUPS:
+        return f"a verdict needs {metrics.MIN_GROUPS} groups of validation cases, and these cases form {groups}"
+    return "" if any(dataset.has_lesion[index] for index in dataset.val) else "no validation case has a lesion"
 
 
 def describe_base(dataset: Dataset, dice: Tensor) -> str:
@@ -107,4 +127,6 @@ def describe_base(dataset: Dataset, dice: Tensor) -> str:
         parts.append(f"{name} {100 * dice[lesions].mean():.1f} ({len(lesions)} lesions)" if lesions else name)
         if normal:
             parts[-1] += f", draws on {int((dice[normal] < 1).sum())} of {len(normal)} normal scans"
-    return f"Base Dice: {'; '.join(parts)}"
+    reason = why_undecided(dataset)
+    outlook = f"\nThis run will return the base's masks, because {reason}." if reason else ""
+    return f"Base Dice: {'; '.join(parts)}{outlook}"

@@ -1,4 +1,4 @@
-"""Simulations with a known truth. For the figures in docs/audit.md: FAPR_TRIALS=1000 pytest -s on this file."""
+"""Simulations with a known truth. For the figures in docs/audit.md: FAPR_TRIALS=2000 pytest -s on this file."""
 
 import os
 
@@ -7,8 +7,9 @@ import pytest
 import scipy.stats
 
 from fapr_fast import audit, metrics
+from fapr_fast.audit import evidence, rates
 
-TRIALS = int(os.environ.get("FAPR_TRIALS", "60"))
+TRIALS = int(os.environ.get("FAPR_TRIALS", "200"))
 
 
 def rate_of(trial, label, trials=TRIALS):
@@ -40,33 +41,48 @@ def rare_large_changes(generator, groups):
     return jumps[groups] + generator.normal(0, 0.02, len(groups))
 
 
-@pytest.mark.parametrize(
-    ("changes", "count", "coverage"),
-    [
-        (small_changes, 10, 0.93),
-        (small_changes, 100, 0.94),
-        # A sample that holds too few of the rare changes cannot show them: the docs state this shortfall.
-        (rare_large_changes, 30, 0.72),
-        (rare_large_changes, 100, 0.89),
-    ],
-)
-def test_the_paired_interval_covers_the_mean_change(changes, count, coverage):
-    def covers(generator):
-        groups = patients(generator, count)
-        interval = metrics.paired_interval(changes(generator, groups), groups)
-        return interval.low <= 0.02 <= interval.high
+def covered(draw, truth, label, trials=TRIALS):
+    intervals = np.array([metrics.paired_interval(*draw(np.random.default_rng(seed))) for seed in range(trials)])
+    share = np.mean((intervals[:, 1] <= truth) & (truth <= intervals[:, 2]))
+    print(f"\n{label}: covered {share:.3f}, median width {np.median(intervals[:, 2] - intervals[:, 1]):.3f}")
+    return share
 
-    measured = rate_of(covers, f"{changes.__name__} covered, {count} groups")
-    assert measured.high >= coverage
-    assert measured.low <= 0.96
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("count", [30, 50, 100])
+def test_the_paired_interval_covers_rare_large_changes(count, sign):
+    def draw(generator):
+        groups = patients(generator, count)
+        return sign * rare_large_changes(generator, groups), groups
+
+    assert covered(draw, sign * 0.02, f"rare changes, {count} groups") >= 0.92
+
+
+@pytest.mark.parametrize("count", [30, 100])
+@pytest.mark.parametrize("repair", ["busi_reader on busi", "busi_reader on breast", "breast_compact on breast"])
+def test_the_paired_interval_covers_a_real_repairs_changes(real_changes, repair, count):
+    pool = real_changes[repair]
+    assert covered(lambda generator: pool.draw(generator, count), pool.mean, f"{repair}, {count} groups") >= 0.92
+
+
+@pytest.mark.parametrize(("count", "widest"), [(10, 0.4), (100, 0.04), (1000, 0.008)])
+def test_the_paired_interval_covers_small_changes_and_narrows(count, widest):
+    def draw(generator):
+        groups = patients(generator, count)
+        return small_changes(generator, groups), groups
+
+    if count < 1000:
+        assert covered(draw, 0.02, f"small changes, {count} groups") >= 0.94
+    interval = metrics.paired_interval(*draw(np.random.default_rng(0)))
+    assert interval.high - interval.low < widest
 
 
 def test_ignoring_groups_would_not_cover():
     def covers(generator):
-        interval = metrics.paired_interval(small_changes(generator, patients(generator, 30)))
+        interval = metrics.paired_interval(small_changes(generator, patients(generator, 300)))
         return interval.low <= 0.02 <= interval.high
 
-    assert rate_of(covers, "covered without groups").high < 0.9
+    assert rate_of(covers, "covered without groups", TRIALS // 4).high < 0.9
 
 
 @pytest.mark.parametrize("count", [30, 100])
@@ -102,17 +118,21 @@ def metadata(generator, groups):
 
 
 @pytest.mark.parametrize("among", ["groups", "scans"])
-def test_shuffled_metadata_gives_a_finding_about_once_in_twenty(among):
+def test_shuffled_metadata_gives_a_finding_about_once_in_twenty(among, monkeypatch):
+    # A permutation test keeps its level with few shuffles, and only the rates' estimates matter here.
+    monkeypatch.setattr(evidence, "RESAMPLES", 250)
+    monkeypatch.setattr(rates, "RESAMPLES", 2)
+
     def finds(generator):
         groups = patients(generator, 100)
         columns, error = metadata(generator, groups), correlated_errors(generator, groups, 0.2)
         if among == "scans":
             columns = {name: generator.permutation(values) for name, values in columns.items()}
-        return audit.findings(columns, error, groups)
+        return audit.findings(columns, error, groups, seed=generator.integers(2**32))
 
     measured = rate_of(finds, f"false findings, shuffled among {among}")
-    assert measured.low <= 0.06
-    assert measured.high >= 0.04
+    assert measured.low <= 0.05 <= measured.high
+    assert scipy.stats.binomtest(0, TRIALS).proportion_ci(0.99).high < 0.04, "too few trials to miss findings"
 
 
 def test_a_real_effect_is_found_among_the_noise():
@@ -122,4 +142,4 @@ def test_a_real_effect_is_found_among_the_noise():
         found = audit.findings(metadata(generator, groups) | {"cause": groups < 25}, error, groups)
         return any(finding.column == "cause" for finding in found)
 
-    assert rate_of(finds, "rate ratio of 4 found", max(20, TRIALS // 5)).low > 0.5
+    assert rate_of(finds, "rate ratio of 4 found", TRIALS // 10).low > 0.5

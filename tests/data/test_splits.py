@@ -1,6 +1,7 @@
 import itertools
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import torch
 from PIL import Image
 
 from fapr_fast.data import assign_splits, duplicates, load_image, load_truth, read_cases, require_trainable
+from fapr_fast.data import splits as splits_module
+from fapr_fast.data.case import SPLITS, Case
 from fapr_fast.data.phantoms import phantom, write_phantoms
 
 
@@ -80,6 +83,27 @@ def test_drawn_splits_keep_groups_and_copies_together(table):
         assert abs(counts["train"] - 14.7) < 2 and counts["val"] >= 2 and counts["test"] >= 3
     assert len({tuple(splits) for splits in draws}) > 1
     assert [case.split for case in assign_splits(cases[::-1], 0)][::-1] == draws[0]
+
+
+@pytest.mark.parametrize(
+    ("groups", "scans", "expected"),
+    [
+        (10, 1, (7, 1, 2)),
+        (20, 1, (6, 10, 4)),
+        (30, 3, (14, 10, 6)),
+        (60, 1, (28, 20, 12)),
+        (100, 1, (55, 25, 20)),
+        (400, 1, (280, 40, 80)),
+    ],
+)
+def test_a_small_set_gets_validation_enough_for_a_verdict(groups, scans, expected, monkeypatch):
+    monkeypatch.setattr(splits_module, "_thumbnails", lambda cases, with_masks: cases)
+    monkeypatch.setattr(duplicates, "near_duplicates", lambda cases: np.arange(len(cases)))
+    cases = [Case(f"c{row}", Path(), group=f"g{row // scans}") for row in range(groups * scans)]
+    drawn, plain = assign_splits(cases), assign_splits(cases, validation_groups=0)
+    assert tuple(len({case.group for case in drawn if case.split == split}) for split in SPLITS) == expected
+    assert {(old.split, new.split) for old, new in zip(plain, drawn, strict=True) if old != new} <= {("train", "val")}
+    assert sum(case.split == "val" for case in plain) == groups * scans // 10
 
 
 def test_given_splits_stay_and_a_given_test_set_does_not_grow(table):

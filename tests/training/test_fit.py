@@ -15,10 +15,11 @@ from fapr_fast.data import load_image, load_truth
 from fapr_fast.data.phantoms import write_phantoms
 from fapr_fast.training import Recipe, read_settings
 from fapr_fast.training.augment import augmented
-from fapr_fast.training.dataset import Batch, with_splits
+from fapr_fast.training.dataset import Batch
 from fapr_fast.training.loop import Loop
 from fapr_fast.training.specialists.recipe import SpecialistsRecipe
 from fapr_fast.training.specialists.task import SpecialistsTask
+from fapr_fast.training.splits import with_splits
 
 
 def stacked(cases, split):

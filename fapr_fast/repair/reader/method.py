@@ -30,7 +30,6 @@ RECIPE = {
     "precision": "auto",
     "augment": True,
     "keep_best": False,
-    "confidence": 0.8,
 }
 
 

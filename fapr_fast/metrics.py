@@ -107,8 +107,8 @@ def paired_interval(
     if len(totals) < 2:
         return Interval(mean, -math.inf, math.inf)
     generator, upper = np.random.default_rng(seed), (1 + level) / 2
-    excess, cases = _reweighted_sums(totals, generator).T
     imagined = np.median(totals[:, 1]) * np.subtract(*generator.gamma(0.5, size=(2, RESAMPLES)))
+    excess, cases = _reweighted_sums(totals, generator).T
 
     def reach(side: int) -> float:
         distance = np.clip((side * totals[:, 0] / totals[:, 1]).max(), unseen, 1)

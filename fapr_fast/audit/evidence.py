@@ -16,6 +16,7 @@ SIGNIFICANCE = 0.05
 MIN_GROUPS = 5
 MAX_COHORTS = 50
 _SHUFFLES_AT_ONCE = 250
+_SIZE_CLASSES = 4  # groups of 1, 2, 3 and more scans
 
 Flags = NDArray[np.bool_]
 
@@ -130,9 +131,15 @@ def _adjusted_p(
     within = within[:, within.any(axis=(0, 2))]
     feature, error = feature - feature.mean(axis=0), (error - error.mean(axis=0)).T
     variance = np.outer((error**2).sum(axis=1), (feature**2).sum(axis=0)) / max(1, len(sizes) - 1)
-    variance += (within**2).sum(axis=1)
-    scale = np.divide(1, np.sqrt(variance), out=np.zeros_like(variance), where=testable & (variance > 1e-12))
-    observed = (error @ feature + within.sum(axis=1)) * scale
+    # Small groups vary most in feature and error alike. Shuffling forgets that, so the observed variance allows for it.
+    classes = np.minimum(sizes[:, 0], _SIZE_CLASSES)
+    by_size = sum(
+        np.outer((error[:, own] ** 2).sum(axis=1), (feature[own] ** 2).mean(axis=0))
+        for own in (classes == size for size in np.unique(classes))
+    )
+    variances = np.stack([variance, np.maximum(variance, by_size)]) + (within**2).sum(axis=1)
+    scale, observed_scale = np.where(testable & (variances > 1e-12), variances, np.inf) ** -0.5
+    observed = (error @ feature + within.sum(axis=1)) * observed_scale
 
     generator, largest = np.random.default_rng(seed), []
     for _ in range(RESAMPLES // _SHUFFLES_AT_ONCE):

@@ -3,28 +3,16 @@
 import importlib.util
 import platform
 import warnings
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from fapr_fast import ops
-from fapr_fast.ops import backends, mask_extension
+from fapr_fast.ops import backends, mask_extension, trials
 
-_ROW = "{:16} {:7} {:11} {:7} {}"
+_ROW = "{:17} {:7} {:11} {:7} {}"
 HEADER = _ROW.format("op", "device", "back end", "check", "why")
-_TOLERANCE = 1e-2  # loose enough for TF32
-_LAYER_OPS: dict[str, Callable[[Tensor], Tensor]] = {
-    "context": lambda x: ops.context(x[:, :1]),
-    "gated_update": lambda x: ops.gated_update(x[:, :1], x[:, 1:2], x[:, 2:3], x[:, 3, 0, 0]),
-    "group_norm_gelu": lambda x: ops.group_norm_gelu(x, 2, x[0, :, 0, 0], x[1, :, 0, 0]),
-    "upsample_conv": lambda x: ops.upsample_conv(x, None, x[..., :3, :3]),
-}
-_MASK_OPS: dict[str, Callable[[Tensor], Tensor]] = {
-    "corrupt": lambda x: ops.corrupt(x[:, :1]),
-    "descriptors": lambda x: ops.descriptors(x[:, :1], x[:, 1:2]),
-}
+_MASK_OPS = ("corrupt", "descriptors", "largest_component", "plan")
 
 
 class Finding(NamedTuple):
@@ -54,24 +42,13 @@ def describe_machine() -> list[str]:
 
 
 def examine() -> list[Finding]:
-    """Run every public op once on each kind of device."""
-    return [
-        Finding(name, device, *choose(device), _try(op, device))
-        for device in (["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
-        for choose, family in ((backends.choose, _LAYER_OPS), (mask_extension.choose, _MASK_OPS))
-        for name, op in family.items()
-    ]
-
-
-def _try(op: Callable[[Tensor], Tensor], device: str) -> str | None:
-    sample = torch.rand(2, 8, 12, 10, generator=torch.Generator().manual_seed(0))
-    try:
-        # The finding already says if a slower back end runs.
-        with warnings.catch_warnings(action="ignore"):
-            result = op(sample.to(device)).cpu()
-        with backends.reference():
-            expected = op(sample)
-    except Exception as error:  # a broken installation can raise anything, and naming it is this command's job
-        return f"{type(error).__name__}: {' '.join(str(error).split())}"
-    agrees = torch.allclose(result, expected, _TOLERANCE, _TOLERANCE)
-    return None if agrees else "the result differs from the op's definition"
+    """Try the public ops on the CPU, and every kernel on each GPU."""
+    findings = []
+    for device in torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count())):
+        for op in ops.__all__ if device.type == "cpu" else trials.CALLS:
+            backend, reason = mask_extension.choose(device) if op in _MASK_OPS else backends.choose_for(device)
+            # The finding already says if a slower back end runs. `route` has a kernel only without gradients.
+            with warnings.catch_warnings(action="ignore"):
+                problem = trials.failure.__wrapped__(op, device, torch.float32, None, op != "route")
+            findings.append(Finding(op, str(device), backend, reason, problem))
+    return findings

@@ -18,7 +18,7 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   # PTX for the oldest GPU that this nvcc and PyTorch share serves all that have no machine code here.
   set(CMAKE_CUDA_ARCHITECTURES 75-virtual)
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
-  foreach(architecture 80 90 120)
+  foreach(architecture 75 80 90 120)
     if(known MATCHES "sm_${architecture}")
       list(APPEND CMAKE_CUDA_ARCHITECTURES ${architecture}-real)
     endif()

@@ -141,12 +141,4 @@ class Cuda {
 
 }  // namespace masks
 
-PYBIND11_MODULE(_masks_cuda, module) {
-  masks::bind<masks::Cuda>(module);
-  // Empty unless the driver cannot run this build, as when it is older than the compiler.
-  module.def("problem", [] {
-    int devices;
-    const cudaError_t status = cudaGetDeviceCount(&devices);
-    return status == cudaSuccess ? "" : cudaGetErrorString(status);
-  });
-}
+PYBIND11_MODULE(_masks_cuda, module) { masks::bind<masks::Cuda>(module); }

@@ -38,7 +38,7 @@ class Choice(NamedTuple):
 
 class _Mode(threading.local):
     def __init__(self) -> None:
-        self.reference = False
+        self.reference = self.on_trial = False
 
 
 _mode = _Mode()
@@ -52,6 +52,16 @@ def reference() -> Iterator[None]:
         yield
     finally:
         _mode.reference = before
+
+
+@contextmanager
+def on_trial() -> Iterator[None]:
+    """Within the block, kernels on this thread run without having passed their trial."""
+    _mode.on_trial = True
+    try:
+        yield
+    finally:
+        _mode.on_trial = False
 
 
 def asked_while_compiling(function: Function) -> Function:
@@ -103,26 +113,62 @@ def choose(device_type: str) -> Choice:
 
 
 @functools.cache
+def choose_for(device: torch.device, dtype: torch.dtype = torch.float32) -> Choice:
+    """`choose`, for one device and dtype."""
+    choice = choose(device.type)
+    if dtype not in KERNEL_DTYPES:
+        return Choice("definition", f"there are no kernels for {dtype}")
+    if device.type == "cuda" and torch.version.hip:
+        return Choice("definition", "there are no kernels for AMD GPUs")
+    # Older cards lack TF32 and bf16, and have too little shared memory.
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        return Choice("definition", "the kernels need a GPU of compute capability 8.0 or later")
+    return choice
+
+
+def failed_trial(
+    op: str, device: torch.device, dtype: torch.dtype, cast: torch.dtype | None = None, gradients: bool = False
+) -> str | None:
+    """Why an op's kernel is not to be used, if it is not. The first call runs its trial."""
+    if _mode.on_trial:
+        return None
+    from fapr_fast.ops import trials  # which imports every op
+
+    problem = trials.failure(op, device, dtype, cast, gradients)
+    return problem and f"the kernel of {op} failed its trial on {device} ({problem})"
+
+
+@functools.cache
 def warn_once(message: str) -> None:
     warnings.warn(f"fapr_fast: {message}", RuntimeWarning, stacklevel=4)
 
 
-def runs_definition(tensor: Tensor) -> bool:
-    """Whether an op on this tensor takes its plain definition. Unless that was asked for, the user is told."""
+def runs_definition(tensor: Tensor, op: str | None = None) -> bool:
+    """Whether an op on this tensor takes its plain definition. Unless that was asked for, the user is told.
+
+    An op with a Triton kernel gives its name among the `trials`.
+    """
     if in_reference_mode() or tensor.is_meta:
         return True
-    if tensor.is_cpu and tensor.dtype in KERNEL_DTYPES:
+    if tensor.is_cpu and tensor.dtype in KERNEL_DTYPES and not _INTERPRET:
         return False
-    backend, reason = choose(tensor.device.type)
-    if tensor.dtype not in KERNEL_DTYPES:
-        backend, reason = "definition", f"there are no kernels for {tensor.dtype}"
-    if backend == "definition" and not torch.compiler.is_compiling():
-        warn_once(f"running the slower plain definitions, because {reason}")
-    return backend == "definition"
+    return _falls_back(op, tensor.device, tensor.dtype)
 
 
-def runs_triton(tensor: Tensor) -> bool:
-    return not runs_definition(tensor) and choose(tensor.device.type).backend == "triton"
+@asked_while_compiling
+def _falls_back(op: str | None, device: torch.device, dtype: torch.dtype) -> bool:
+    backend, reason = choose_for(device, dtype)
+    problem = reason if backend == "definition" else None
+    if backend == "triton" and op is not None:
+        cast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        problem = failed_trial(op, device, dtype, cast, torch.is_grad_enabled())
+    if problem:
+        warn_once(f"running the slower plain definitions, because {problem}")
+    return bool(problem)
+
+
+def runs_triton(tensor: Tensor, op: str) -> bool:
+    return (_INTERPRET or not tensor.is_cpu) and not runs_definition(tensor, op)
 
 
 @functools.cache

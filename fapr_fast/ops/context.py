@@ -50,7 +50,7 @@ def context(mask: Tensor, radius: int = 2) -> Tensor:
         0 0 0 1 1 1   ->   0 0 1 1 0 0
     """
     check(mask, radius)
-    return definition(mask, radius) if runs_definition(mask) else _forward(mask, radius)
+    return definition(mask, radius) if runs_definition(mask, "context") else _forward(mask, radius)
 
 
 _forward = Kernel(

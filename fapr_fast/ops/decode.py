@@ -39,13 +39,22 @@ def decode(
     features: Sequence[Tensor], decoders: Sequence[Sequence[Tensor]], size: tuple[int, int], groups: int
 ) -> Sequence[Tensor]:
     """The (N, 1, *size) logits of each of several decoders of one shape. `features` are finest first."""
-    if runs_definition(features[0]):
+    if runs_definition(features[0], "decode"):
         return [definition(features, parameters, size, groups) for parameters in decoders]
     parameters = [parameter for decoder in decoders for parameter in decoder]
     _check(features, parameters, *size, groups, features[0].dtype)
     keep = needs_gradient(*parameters, *features)
     precision = autocast_dtype(features[0]) or features[0].dtype
     return _forward(list(features), parameters, *size, groups, precision, keep)[0].unbind()
+
+
+def parameter_shapes(channels: Sequence[int], widths: Sequence[int]) -> list[tuple[int, ...]]:
+    below, *skips = channels[::-1]
+    shapes: list[tuple[int, ...]] = []
+    for skip, width in zip([*skips, 0], widths, strict=True):
+        shapes += [(width, below + skip, 3, 3), (width,), (width,), (width, width, 3, 3), (width,), (width,)]
+        below = width
+    return [*shapes, (1, below, 1, 1), (1,)]
 
 
 def _check(
@@ -62,14 +71,11 @@ def _check(
         height, width = half_size(height), half_size(width)
         check_maps("a feature", feature)
         check_companion(f"features[{index}]", feature, (first.shape[0], feature.shape[1], height, width), first, True)
-    below, *skips = [feature.shape[1] for feature in features[::-1]]
-    shapes: list[tuple[int, ...]] = []
-    for skip, scale in zip([*skips, 0], parameters[1 : each - 2 : 6], strict=True):
-        if (count := scale.numel()) == 0 or count % groups:
-            raise ValueError(f"a decoder's widths must be multiples of the {groups} groups, got {count}")
-        shapes += [(count, below + skip, 3, 3), (count,), (count,), (count, count, 3, 3), (count,), (count,)]
-        below = count
-    check_parameters("the decoders", parameters, [*shapes, (1, below, 1, 1), (1,)] * (len(parameters) // each), first)
+    widths = [scale.numel() for scale in parameters[1 : each - 2 : 6]]
+    if any(count == 0 or count % groups for count in widths):
+        raise ValueError(f"a decoder's widths must be multiples of the {groups} groups, got {widths}")
+    shapes = parameter_shapes([feature.shape[1] for feature in features], widths)
+    check_parameters("the decoders", parameters, shapes * (len(parameters) // each), first)
 
 
 def _check_backward(

@@ -30,7 +30,7 @@ def _check_backward(grad: Tensor, mask: Tensor, *rest: Any) -> None:
 def gated_update(mask: Tensor, candidate: Tensor, pixel_gate: Tensor, sample_gate: Tensor) -> Tensor:
     """`(1 - g) * mask + g * candidate` with `g = sample_gate * pixel_gate`; `sample_gate` is (N,)."""
     _check(mask, candidate, pixel_gate, sample_gate, mixed=False)
-    return (definition if runs_definition(mask) else _forward)(mask, candidate, pixel_gate, sample_gate)
+    return (definition if runs_definition(mask, "gated_update") else _forward)(mask, candidate, pixel_gate, sample_gate)
 
 
 _INPUTS = "Tensor mask, Tensor candidate, Tensor pixel_gate, Tensor sample_gate"

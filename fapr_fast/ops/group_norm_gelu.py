@@ -41,7 +41,7 @@ def _check_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, stati
 def group_norm_gelu(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
     """`F.gelu(F.group_norm(x, groups, weight, bias, eps))`. Half-precision `x` may have FP32 parameters."""
     _check(x, groups, weight, bias, eps, mixed=False)
-    if runs_definition(x):
+    if runs_definition(x, "group_norm_gelu"):
         return definition(x, groups, weight, bias, eps)
     return _forward(x, groups, weight, bias, eps)[0]
 

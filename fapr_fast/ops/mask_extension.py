@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fapr_fast.ops.backends import Choice, in_reference_mode, values_are_hidden, warn_once
+from fapr_fast.ops.backends import Choice, failed_trial, in_reference_mode, values_are_hidden, warn_once
 from fapr_fast.ops.registry import Kernel
 
 MAX_PIXELS = 2**26
@@ -23,22 +23,25 @@ def _module(backend: str) -> ModuleType:
     return importlib.import_module(f"fapr_fast._masks_{backend}")
 
 
+@functools.cache
 def has_cuda_module() -> bool:
     return importlib.util.find_spec("fapr_fast._masks_cuda") is not None
 
 
-@functools.cache
-def choose(device_type: str) -> Choice:
-    """The back end of the mask ops on a kind of device."""
-    if device_type == "cpu":
+def choose(device: torch.device) -> Choice:
+    """The back end of the mask ops on a device."""
+    if device.type == "cpu":
         return Choice("cpu", f"the C++ extension, {'AVX2' if _AVX2 else 'baseline'} build")
-    if device_type != "cuda":
-        return Choice("cpu", f"there is no extension for {device_type} devices")
+    if device.type != "cuda" or torch.version.hip:
+        return Choice("cpu", f"there is no extension for {'AMD' if device.type == 'cuda' else device.type} devices")
     if not has_cuda_module():
         return Choice("cpu", f"the CUDA extension is {NOT_BUILT}")
-    if problem := _module("cuda").problem():
-        return Choice("cpu", f"the CUDA extension cannot run: {problem}")
     return Choice("cuda", "the CUDA extension")
+
+
+def _cuda_obstacle(op: str, device: torch.device) -> str | None:
+    backend, reason = choose(device)
+    return failed_trial(op, device, torch.float32) if backend == "cuda" else reason
 
 
 def runs_definition(mask: Tensor) -> bool:
@@ -49,7 +52,7 @@ def runs_definition(mask: Tensor) -> bool:
     if mask.is_cpu or mask.is_cuda or mask.is_meta:
         return False
     if not torch.compiler.is_compiling():
-        warn_once(f"running the slower plain definitions, because {choose(mask.device.type).reason}")
+        warn_once(f"running the slower plain definitions, because {choose(mask.device).reason}")
     return True
 
 
@@ -105,11 +108,11 @@ def launch(op: str, out: Tensor, masks: tuple[Tensor, ...], *arguments: Any) -> 
         return out
     if out.is_cpu:
         module, target = _module("cpu"), (torch.get_num_threads(), int(_AVX2))
-    elif (choice := choose("cuda")).backend == "cuda":
+    elif (obstacle := _cuda_obstacle(op, out.device)) is None:
         index = out.get_device()
-        module, target = _module("cuda"), (index, torch._C._cuda_getCurrentRawStream(index))
+        module, target = _module("cuda"), (index, torch.cuda.current_stream(index).cuda_stream)
     else:
-        warn_once(f"GPU masks are copied to the CPU and back, because {choice.reason}")
+        warn_once(f"GPU masks are copied to the CPU and back, because {obstacle}")
         host = torch.empty_like(out, device="cpu")
         return out.copy_(launch(op, host, tuple(mask.cpu() for mask in masks), *arguments))
     sizes = (count, height, width)

@@ -23,7 +23,7 @@ def _check(mask: Tensor) -> None:
 def moments(mask: Tensor) -> Tensor:
     """(N, 1, H, W) -> (N, 3), at least FP32: the means of the mask, its square and its uncertainty."""
     _check(mask)
-    return definition(mask) if runs_definition(mask) else _forward(mask)
+    return definition(mask) if runs_definition(mask, "moments") else _forward(mask)
 
 
 _forward = Kernel(

@@ -21,7 +21,7 @@ def definition(mask: Tensor, pooled: Tensor, layers: list[Tensor], stage: int) -
 
 def route(mask: Tensor, pooled: Tensor, layers: list[Tensor], stage: int) -> tuple[Tensor, Tensor, Tensor]:
     """The mask's area, and the logit and sample gate of a stage (0 or 1). `layers`: weight and bias, twice."""
-    if torch.is_grad_enabled() or not runs_triton(mask):
+    if torch.is_grad_enabled() or not runs_triton(mask, "route"):
         return definition(mask, pooled, layers, stage)
     dtype = autocast_dtype(pooled) or pooled.dtype
     _check(mask, pooled, layers, stage, dtype)

@@ -44,13 +44,17 @@ def definition(
     return StageMaps(updated, sample_gate.view(-1, 1, 1, 1) * pixel_gate, candidate_logit, gate_logit)
 
 
+def head_shapes(width: int) -> list[tuple[int, ...]]:
+    return [(width, 4, 3, 3), (width,), (1, width, 1, 1), (1,)] * 2
+
+
 def _check(
     mask: Tensor, area: Tensor, decoded: Tensor, gate: Tensor, heads: Sequence[Tensor], removes: bool, radius: int
 ) -> None:
     check_context(mask, radius)
     shape, width = mask.shape, max(1, heads[1].numel()) if len(heads) > 1 else 1
     check_parameters("a stage", (area, decoded, gate), (shape[:1], shape, shape[:1]), mask, "input")
-    check_parameters("a stage's heads", heads, [(width, 4, 3, 3), (width,), (1, width, 1, 1), (1,)] * 2, mask)
+    check_parameters("a stage's heads", heads, head_shapes(width), mask)
 
 
 def _check_backward(grads: list[Tensor], mask: Tensor, *rest: Any) -> None:
@@ -72,7 +76,7 @@ def stage(
     `area` (the mask's mean) and `sample_gate` are (N,). `heads` is the 3x3 weight and bias and the 1x1
     weight and bias of the context head, then of the gate head. The four results have the mask's dtype.
     """
-    if runs_definition(mask):
+    if runs_definition(mask, "stage"):
         return definition(mask, area, decoded, sample_gate, heads, removes, radius)
     _check(mask, area, decoded, sample_gate, heads, removes, radius)
     return StageMaps(*_forward(mask, area, decoded, sample_gate, list(heads), removes, radius))

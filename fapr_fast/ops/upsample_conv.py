@@ -54,7 +54,7 @@ def _check_backward(grad: Tensor, x: Tensor, skip: Tensor | None, weight: Tensor
 def upsample_conv(x: Tensor, skip: Tensor | None, weight: Tensor) -> Tensor:
     """`conv3x3(cat(bilinear_x2(x), skip))`. Where `skip` is odd, the doubled `x` loses its last row or column."""
     _check(x, skip, weight)
-    if runs_definition(x):
+    if runs_definition(x, "upsample_conv"):
         return definition(x, skip, weight)
     if (dtype := autocast_dtype(x)) is not None:
         x, skip, weight = x.to(dtype), None if skip is None else skip.to(dtype), weight.to(dtype)

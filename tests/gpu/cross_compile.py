@@ -17,6 +17,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.workloads import repair_inputs
+from fapr_fast.ops import trials
 from fapr_fast.repair.specialists.tail_router import TailRouter
 from fapr_kernels import screen
 from tests.ops.calls import CALLS, decode_call
@@ -39,6 +40,7 @@ def compile_instead_of_launching(capability, on_launch=lambda kernel, arguments:
         on_launch(kernel, arguments)
 
     triton.JITFunction.run = compile_only
+    trials.failure = lambda *arguments: None  # no kernel that is never launched would pass
     return kernels
 
 

@@ -28,7 +28,8 @@ def run(*arguments, **environment):
 
 
 def test_kernels_match_their_definitions_in_the_interpreter():
-    tests = "tests/ops", "tests/repair/test_repair.py", "-k", "interpreted and not (decode and torch.float16)"
+    files = "tests/ops", "tests/repair/test_repair.py", "tests/gpu/test_fallbacks.py"
+    tests = *files, "-k", "interpreted and not (decode and torch.float16)"
     run("pytest", "-p", "tests.gpu.quick_interpreter", "-p", "no:cacheprovider", *tests, TRITON_INTERPRET="1")
 
 

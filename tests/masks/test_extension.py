@@ -120,10 +120,9 @@ def test_the_definitions_trace_as_one_graph(masks):
 
 
 @pytest.mark.skipif(not mask_extension.has_cuda_module(), reason="built without nvcc")
-def test_the_cuda_module_knows_whether_it_can_run():
-    from fapr_fast import _masks_cuda
-
-    assert (_masks_cuda.problem() == "") == torch.cuda.is_available()
+def test_the_cuda_module_passes_its_trial_only_where_it_can_run():
+    obstacle = mask_extension._cuda_obstacle("corrupt", torch.device("cuda", 0))
+    assert obstacle is None if torch.cuda.is_available() else "failed its trial on cuda:0" in obstacle
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -151,7 +150,7 @@ class TestOnGpu:
 
     def test_without_the_cuda_module_the_cpu_serves_and_says_so(self, op, masks, monkeypatch):
         expected = op(masks)
-        monkeypatch.setattr(mask_extension, "choose", lambda device_type: backends.Choice("cpu", "it was not built"))
+        monkeypatch.setattr(mask_extension, "choose", lambda device: backends.Choice("cpu", "it was not built"))
         backends.warn_once.cache_clear()
         with pytest.warns(RuntimeWarning, match="it was not built") as caught:
             op(masks)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fapr_fast.ops.backends import launcher, runs_triton
-from fapr_fast.ops.checks import check_companion, check_maps, half_size
+from fapr_fast.ops.checks import check_companion, check_maps, check_readable, half_size
 from fapr_fast.ops.registry import define_check
 
 Result = TypeVar("Result")
@@ -43,8 +43,10 @@ def with_checked_values(
     run: Callable[..., Result], probability: Tensor, features: Sequence[Tensor], *rest: Any
 ) -> Result:
     """The result of `run`, provided that `probability` lies in [0, 1] and the features are finite."""
-    if torch.compiler.is_compiling() or not runs_triton(probability):
+    if torch.compiler.is_compiling() or not runs_triton(probability, "screen"):
         return run(_checked(probability, list(features)), features, *rest)
+    for tensor in probability, *features:
+        check_readable("an input", tensor)
     # Waiting for the check before queueing the work would leave the GPU idle. No kernel's addresses depend on values.
     alarm = _alarm(probability.device, threading.get_ident())
     launcher("screen", probability.device.type).forward([probability, *features], alarm)

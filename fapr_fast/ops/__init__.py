@@ -1,5 +1,6 @@
 """Fused ops on (N, C, H, W) tensors. Each module has the op's plain PyTorch `definition`."""
 
+from fapr_fast.ops import built  # noqa: F401 (in a checkout, the ops below need it first)
 from fapr_fast.ops.context import context
 from fapr_fast.ops.corrupt import corrupt
 from fapr_fast.ops.descriptors import descriptors

@@ -1,7 +1,6 @@
 """Calls into the C++ and CUDA modules behind `corrupt`, `descriptors` and `largest_component`."""
 
 import functools
-import importlib
 import importlib.util
 from collections.abc import Callable
 from types import ModuleType
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fapr_fast.ops.backends import Choice, failed_trial, in_reference_mode, values_are_hidden, warn_once
+from fapr_fast.ops.built import extension
 from fapr_fast.ops.registry import Kernel
 
 MAX_PIXELS = 2**26
@@ -20,7 +20,7 @@ _AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 @functools.cache
 def _module(backend: str) -> ModuleType:
-    return importlib.import_module(f"fapr_fast._masks_{backend}")
+    return extension(f"_masks_{backend}")
 
 
 @functools.cache

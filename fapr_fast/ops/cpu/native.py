@@ -1,19 +1,14 @@
 """The build of the C++ kernels that suits this processor, and the form in which it takes tensors."""
 
-import importlib
-
 import torch
 from torch import Tensor
 
 from fapr_fast.ops.backends import KERNEL_DTYPES
+from fapr_fast.ops.built import extension
 
 # PyTorch has already examined the processor. ATEN_CPU_CAPABILITY=avx2 or =default lowers its choice, and so ours.
 INSTRUCTION_SET = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability(), "baseline")
-
-try:
-    kernels = importlib.import_module(f"fapr_fast._layers_{INSTRUCTION_SET}")
-except ModuleNotFoundError:
-    raise ImportError("the C++ kernels are not built: run pip install -e . in the fapr_fast checkout") from None
+kernels = extension(f"_layers_{INSTRUCTION_SET}")
 
 _CODE_OF = {dtype: code for code, dtype in enumerate(KERNEL_DTYPES)}
 NOTHING = (0, 0)

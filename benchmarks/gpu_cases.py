@@ -2,9 +2,12 @@
 
 import copy
 import importlib
+import tempfile
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +15,8 @@ from torch import Tensor
 
 import fapr_fast as fapr
 from benchmarks.workloads import PYRAMIDS, PlainRepair, lesion_maps, open_repair, repair_inputs
+from fapr_fast.data import load_image
+from fapr_fast.data.phantoms import write_phantoms
 
 
 class Setting(NamedTuple):
@@ -21,6 +26,11 @@ class Setting(NamedTuple):
     models: tuple[tuple[str, str], ...]
     compiler: dict[str, Any]  # the peer's arguments to torch.compile
 
+    @property
+    def own_options(self) -> dict[str, Any]:
+        """Our defaults on a GPU, and what is quick at toy size."""
+        return {} if self.device == "cuda" else self.compiler
+
 
 class Contender(NamedTuple):
     workload: str
@@ -29,9 +39,36 @@ class Contender(NamedTuple):
     expected: Tensor | None = None  # of the first sample
     tf32: bool = True
     captured: bool = False  # time it inside a CUDA graph too, which leaves the host out
+    profiled: bool = False
     floor_bytes: int = 0
     floor_flops: float = 0
     result_bytes: int = 0  # gradients of the weights, which are not activations
+
+
+def default_job(setting: Setting) -> Iterator[Contender | dict[str, Any]]:
+    """The default preset on U-KAN: a short fit on phantoms, from random weights, and then scan to mask."""
+    torch.manual_seed(0)
+    toy = setting.device == "cpu"
+    base = fapr.attach(fapr.bases.UKAN((8, 8, 8)) if toy else fapr.bases.UKAN(), size=setting.side)
+    model = fapr.FAPR(base, reader={"side": 56, "depth": 1, "width": 64} if toy else None)
+    with tempfile.TemporaryDirectory() as folder:
+        cases = fapr.read_cases(write_phantoms(Path(folder, "scans"), 16 if toy else 64, setting.side, seed=0))
+        images = torch.stack([load_image(case) for case in cases[: max(setting.batches)]])
+        start = time.perf_counter()
+        fapr.fit(model, cases, epochs=2, epoch_scans=0, pretrained="", device=setting.device, progress=False)
+    seconds = time.perf_counter() - start
+    yield {"workload": f"default, fit on {len(cases)} scans", "contender": "fapr_fast", "seconds": seconds}
+
+    model.accepted, model.route, model.precision = True, "all", "fp32"
+    with torch.no_grad():
+        expected = model(images[:1]).probability.to(setting.device)
+    model, images = model.to(setting.device), images.to(setting.device)
+    for name in "fapr_fast", "fapr_fast compiled":
+        if name.endswith("compiled"):
+            model.compile(**setting.own_options)
+        for batch in setting.batches:
+            call = torch.no_grad()(lambda scans=images[:batch]: model(scans).probability)
+            yield Contender(f"default, batch {batch}", name, call, expected)
 
 
 def repair_flops(repair: fapr.Repair, batch: int, side: int) -> float:
@@ -75,13 +112,13 @@ def repair_job(setting: Setting, preset: str, pyramid: str, batch: int, mode: st
         yield contender("torch.compile", torch.compile(plain.eval(), **setting.compiler), mask, *features)
         return
     compiled = copy.deepcopy(repair)
-    compiled.compile(backend="aot_eager")  # the option applies to a CPU alone
+    compiled.compile(**setting.own_options)
     yield contender("eager", plain, mask, *features)
     yield contender("fapr_fast", repair, mask, features)
-    yield contender("fapr_fast compiled", compiled, mask, features)
+    yield contender("fapr_fast compiled", compiled, mask, features)._replace(profiled=True)
 
 
-def op_job(setting: Setting, batch: int, *names: str) -> Iterator[Contender]:
+def op_job(setting: Setting, batch: int, name: str) -> Iterator[Contender]:
     """FP32 ops at the shapes of the paper preset's two finest levels."""
     side, random = setting.side, partial(torch.randn, device=setting.device)
     masks = [lesion_maps(batch, (side, side), seed).to(setting.device) for seed in range(3)]
@@ -97,20 +134,17 @@ def op_job(setting: Setting, batch: int, *names: str) -> Iterator[Contender]:
         "corrupt": (masks[0].round(), 0),
         "descriptors": (masks[0], masks[1]),
     }
-    for name in names:
-        module, given = importlib.import_module(f"fapr_fast.ops.{name}"), arguments[name]
-        ours = partial(getattr(module, name), *given)
-        # The peers of `corrupt` get its random draws for free.
-        plain_arguments = (given[0], module.draw_plan(*given)) if name == "corrupt" else given
-        expected = module.definition(*plain_arguments)
-        moved = sum(tensor.nbytes for tensor in (*given, expected) if isinstance(tensor, Tensor))
-        contender = partial(Contender, f"{name} batch {batch}", expected=expected[:1], floor_bytes=moved)
-        # The definition of `descriptors` loops until its labels settle, which no graph can hold.
-        graphable = name != "descriptors"
-        compiled = torch.compile(module.definition, **without_graphs(setting.compiler))
-        yield contender("fapr_fast", ours, captured=True)
-        yield contender("eager", partial(module.definition, *plain_arguments))
-        yield contender("torch.compile", partial(compiled, *plain_arguments), captured=graphable)
+    module, given = importlib.import_module(f"fapr_fast.ops.{name}"), arguments[name]
+    # The peers of `corrupt` get its random draws for free.
+    plain_arguments = (given[0], module.draw_plan(*given)) if name == "corrupt" else given
+    expected = module.definition(*plain_arguments)
+    moved = sum(tensor.nbytes for tensor in (*given, expected) if isinstance(tensor, Tensor))
+    contender = partial(Contender, f"{name} batch {batch}", expected=expected[:1], floor_bytes=moved)
+    compiled = torch.compile(module.definition, **without_graphs(setting.compiler))
+    yield contender("eager", partial(module.definition, *plain_arguments))
+    # The definition of `descriptors` loops until its labels settle, which no graph can hold.
+    yield contender("torch.compile", partial(compiled, *plain_arguments), captured=name != "descriptors")
+    yield contender("fapr_fast", partial(getattr(module, name), *given), captured=True, profiled=True)
 
 
 def without_graphs(compiler: dict[str, Any]) -> dict[str, Any]:
@@ -118,16 +152,11 @@ def without_graphs(compiler: dict[str, Any]) -> dict[str, Any]:
     return compiler | ({"options": compiler["options"] | {"triton.cudagraphs": False}} if "options" in compiler else {})
 
 
-def jobs(setting: Setting, modes: list[str]) -> dict[str, Callable[[], Iterator[Contender]]]:
-    """By name, the slowest to prepare first."""
-    found = {}
-    for side, mode, (preset, pyramid), batch in product(("peer", "ours"), modes, setting.models, setting.batches):
-        found[f"{side}-{mode}-{preset}-{pyramid}-{batch}"] = partial(
-            repair_job, setting, preset, pyramid, batch, mode, side
-        )
-    for batch in setting.batches:
-        found[f"ops-layers-{batch}"] = partial(
-            op_job, setting, batch, "context", "gated_update", "group_norm_gelu", "upsample_conv"
-        )
-        found[f"ops-masks-{batch}"] = partial(op_job, setting, batch, "corrupt", "descriptors")
+def jobs(setting: Setting, modes: list[str]) -> dict[str, Callable[[], Iterator[Any]]]:
+    """By name. The peers of `Repair` come last, since they take longest to compile."""
+    found = {"default": partial(default_job, setting)}
+    for name, batch in product(fapr.ops.__all__, setting.batches):
+        found[f"ops-{name}-{batch}"] = partial(op_job, setting, batch, name)
+    for side, mode, model, batch in product(("ours", "peer"), modes, setting.models, setting.batches):
+        found[f"{side}-{mode}-{'-'.join(model)}-{batch}"] = partial(repair_job, setting, *model, batch, mode, side)
     return found

@@ -1,21 +1,17 @@
-"""Build, test and time the library on a GPU, offline, from a bare checkout.
+"""Test or time the library on a GPU, offline, from a bare checkout. Either call first builds what is missing.
 
-    python benchmarks/gpu_check.py OUT          writes OUT/gpu.json, OUT/build.log and OUT/tests.log
-    python benchmarks/gpu_check.py OUT --toy    the same steps on a CPU at toy size, with the installed extension
+    python benchmarks/gpu_check.py OUT tests      writes OUT/tests.log
+    python benchmarks/gpu_check.py OUT timings    adds each row to OUT/gpu.jsonl as it is measured
 
-A failure in one step does not stop the others; the exit status tells whether all went well.
+Timings run one at a time. A call that was cut short goes on where it stopped when it is repeated.
 """
 
 import argparse
-import importlib.metadata
-import json
 import multiprocessing
 import os
 import re
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -34,151 +30,88 @@ MODELS = (("paper", "ukan"), ("compact", "resnet"))
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--toy", action="store_true")
-    parser.add_argument("--only", default="", help="time only the jobs whose names match, such as 'ours|ops'")
+    parser.add_argument("part", nargs="?", choices=["tests", "timings"], help="by default one after the other")
+    parser.add_argument("--toy", action="store_true", help="the same steps on a CPU at toy size, with no build")
+    parser.add_argument("--only", default="", help="time only the jobs whose names match, such as 'default|ours'")
     parser.add_argument("--modes", nargs="+", default=["training", "tf32", "bf16"], help="of these and fp32 (TF32 off)")
     parser.add_argument("--side", type=int, default=256, help="of the images, a multiple of 32")
     parser.add_argument("--coordinate-descent", action="store_true", help="the peer's slowest tuning step")
-    parser.add_argument("--skip-tests", action="store_true")
-    parser.add_argument("--limit", type=float, default=360, help="seconds for building, testing and compiling")
+    parser.add_argument("--limit", type=float, default=300, help="seconds for each timing job")
     return parser.parse_args()
 
 
-def logged(command: list[Any], log: Path, **environment: str) -> subprocess.Popen[bytes]:
+def logged(command: list[str], log: Path, **environment: str) -> bool:
     with log.open("w") as file:
-        return subprocess.Popen(
-            [sys.executable, "-m", *map(str, command)], cwd=ROOT, env=os.environ | environment, stdout=file, stderr=file
-        )
+        options = {"cwd": ROOT, "env": os.environ | environment, "stdout": file, "stderr": file}
+        status = subprocess.call([sys.executable, "-u", *command], **options)
+    print(f"{log}: {log.read_text().splitlines()[-1]}")
+    return status == 0
 
 
-def finish(process: subprocess.Popen[bytes], deadline: float) -> bool:
-    try:
-        return process.wait(max(0, deadline - time.monotonic())) == 0
-    except subprocess.TimeoutExpired:
-        process.terminate()
-        return False
+def run_tests(arguments: argparse.Namespace) -> bool:
+    workers = ["-n", str(max(1, len(os.sched_getaffinity(0)) // 2)), "--dist", "worksteal"]
+    tests = ["tests/ops/test_gated_update.py"] if arguments.toy else [*TESTS, *workers]
+    options = ["-v", "--tb=short", "--durations=10", "--continue-on-collection-errors"]
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return logged(
+        ["-m", "pytest", *options, *tests], arguments.out / "tests.log", OMP_NUM_THREADS="1", PYTHONPATH=paths
+    )
 
 
-def build(log: Path, deadline: float) -> bool:
-    """Compile the extension modules for this machine's GPU and put them beside the sources."""
-    with tempfile.TemporaryDirectory() as site:
-        pip = ["pip", "install", "--no-build-isolation", "--no-deps", "--no-index", "--target", site, ROOT]
-        built = finish(logged(pip, log, CUDAARCHS="native"), deadline)
-        for module in Path(site).glob("fapr_fast/*.so"):
-            (ROOT / "fapr_fast" / module.name).unlink(missing_ok=True)
-            (ROOT / "fapr_fast" / module.name).write_bytes(module.read_bytes())
-    return built
-
-
-class Workers:
-    """One process a job, each stepped through `gpu_timing.work`."""
-
-    def __init__(self) -> None:
-        self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["torch", "sympy"])
-        self.running: dict[str, tuple[Any, Any]] = {}
-        self.rows: dict[str, list[dict[str, Any]]] = {}
-        self.failures: dict[str, str] = {}
-
-    def start(self, jobs: dict[str, Any]) -> None:
-        from benchmarks.gpu_timing import work
-
-        for name, job in jobs.items():
-            ours, theirs = self.context.Pipe()
-            process = self.context.Process(target=work, args=(job, theirs))
-            process.start()
-            theirs.close()
-            self.running[name] = process, ours
-
-    def collect(self, name: str, deadline: float) -> None:
-        process, pipe = self.running[name]
-        try:
-            answer = pipe.recv() if pipe.poll(max(0, deadline - time.monotonic())) else "out of time"
-        except EOFError:
-            answer = "the process died"
-        if isinstance(answer, str):
-            self.failures[name] = answer
-            process.kill()
-            del self.running[name]
-        else:
-            self.rows[name] = answer
-
-    def step_in_turn(self) -> None:
-        for name, (_, pipe) in list(self.running.items()):
-            pipe.send(None)
-            self.collect(name, time.monotonic() + 300)
-
-
-def main() -> int:
-    arguments, start = parse_arguments(), time.monotonic()
-    out, deadline = arguments.out.resolve(), start + arguments.limit
-    sys.path[0:1] = paths = [str(ROOT), str(ROOT / "kernels")]
-    os.environ["PYTHONPATH"] = os.pathsep.join([*paths, *filter(None, [os.environ.get("PYTHONPATH")])])
-    os.environ |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-
-    import torch
-
-    from benchmarks import gpu_cases, gpu_report, gpu_timing
+def chosen_jobs(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+    from benchmarks import gpu_cases
 
     if arguments.toy:
         setting = gpu_cases.Setting("cpu", 32, (1,), (("compact", "ukan"),), {"backend": "eager"})
-        jobs = gpu_cases.jobs(setting, ["tf32"])
-        tests = ["tests/ops/test_gated_update.py"]
-    elif torch.cuda.is_available():
+        modes, only = ["tf32"], "default|ours|corrupt"
+    else:
         options = {"max_autotune": True, "triton.cudagraphs": True}
         options["coordinate_descent_tuning"] = arguments.coordinate_descent
         setting = gpu_cases.Setting("cuda", arguments.side, (1, 16), MODELS, {"options": options, "dynamic": False})
-        jobs = gpu_cases.jobs(setting, arguments.modes)
-        tests = [*TESTS, "-n", str(max(1, len(os.sched_getaffinity(0)) // 2)), "--dist", "worksteal"]
-    else:
+        modes, only = arguments.modes, arguments.only
+    return setting, {name: job for name, job in gpu_cases.jobs(setting, modes).items() if re.search(only, name)}
+
+
+def run_timings(arguments: argparse.Namespace) -> bool:
+    from benchmarks import gpu_report, gpu_timing
+
+    (setting, jobs), path = chosen_jobs(arguments), arguments.out / "gpu.jsonl"
+    rows = gpu_report.read(path) if path.exists() else []
+    if rows and rows[0]["setting"] != repr(setting):
+        sys.exit(f"gpu_check: {path} was measured with other options: choose another folder")
+    if not rows:
+        gpu_timing.append(path, gpu_timing.describe(setting))
+    context, passed = multiprocessing.get_context("forkserver"), True
+    context.set_forkserver_preload(["torch", "sympy"])
+    for name, job in jobs.items():
+        if {"job": name, "outcome": "done"} in rows:
+            continue
+        # A process of its own, so that one job's crash, memory and compiled code never reach the next.
+        (process := context.Process(target=gpu_timing.work, args=(job, path))).start()
+        process.join(arguments.limit)
+        outcome = {0: "done", None: "out of time"}.get(process.exitcode, "failed")
+        process.kill()
+        process.join()
+        gpu_timing.append(path, {"job": name, "outcome": outcome})
+        passed &= outcome == "done"
+    print(gpu_report.tables(gpu_report.read(path)))
+    return passed
+
+
+def main() -> bool:
+    import torch
+
+    arguments = parse_arguments()
+    if not arguments.toy and not torch.cuda.is_available():
         sys.exit("gpu_check: PyTorch sees no GPU; --toy runs on a CPU")
-    out.mkdir(parents=True, exist_ok=True)
-    jobs = {name: job for name, job in jobs.items() if re.search(arguments.only, name)}
-
-    # Only the mask ops and the tests wait for the extension.
-    workers, passed, took = Workers(), {}, {}
-    workers.start({name: job for name, job in jobs.items() if "masks" not in name})
-    if not arguments.toy:
-        passed["build"], took["build"] = build(out / "build.log", deadline), time.monotonic() - start
-    workers.start({name: job for name, job in jobs.items() if "masks" in name})
-    if not arguments.skip_tests:
-        pytest = logged(
-            ["pytest", "-v", "--tb=short", "--durations=10", "--continue-on-collection-errors", *tests],
-            out / "tests.log",
-        )
-        passed["tests"], took["tests"] = finish(pytest, deadline), time.monotonic() - start
-    for name in list(workers.running):
-        workers.collect(name, deadline)
-    took["preparing"] = time.monotonic() - start
-    workers.step_in_turn()
-    took["timing"] = time.monotonic() - start
-    workers.step_in_turn()
-
-    results = {
-        "device": "CPU, toy size" if arguments.toy else torch.cuda.get_device_name(),
-        "versions": {
-            "python": sys.version.split()[0],
-            "cuda": torch.version.cuda,
-            "cudnn": torch.backends.cudnn.version(),
-        }
-        | {name: importlib.metadata.version(name) for name in ("torch", *(() if arguments.toy else ("triton",)))},
-        "side": setting.side,
-        "peer": setting.compiler,
-        "matmul_flops_per_second": {} if arguments.toy else gpu_timing.matmul_rates(),
-        "passed": passed | {"timing": not workers.failures},
-        "tests": None if arguments.skip_tests else (out / "tests.log").read_text().splitlines()[-1].strip("= "),
-        "finished_after_seconds": took | {"all": time.monotonic() - start},
-        "failures": workers.failures,
-        "rows": [row for rows in workers.rows.values() for row in rows],
-    }
-    (out / "gpu.json").write_text(json.dumps(results) + "\n")
-    print(gpu_report.tables(results))
-    for key in ("passed", "tests", "finished_after_seconds"):
-        print(f"{key}: {results[key]}")
-    for name, failure in workers.failures.items():
-        print(f"{name}: {failure.strip().splitlines()[-1]}")
-    return 0 if all(results["passed"].values()) else 1
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    sys.path[0] = str(ROOT)
+    built = arguments.toy or any(ROOT.glob("fapr_fast/_masks_cuda*.so"))
+    if not (built or logged(["setup.py", "build_ext", "--inplace"], arguments.out / "build.log", CUDAARCHS="native")):
+        return False
+    tested = arguments.part == "timings" or run_tests(arguments)
+    return (arguments.part == "tests" or run_timings(arguments)) and tested
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(not main())

@@ -1,4 +1,4 @@
-"""The GPU check's results as Markdown tables: `python benchmarks/gpu_report.py gpu.json`."""
+"""The GPU check's results as Markdown tables: `python benchmarks/gpu_report.py gpu.jsonl`."""
 
 import json
 import math
@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+DEFAULT_COLUMNS = ["FAPR", "ms", "compiled ms", "error against a CPU"]
 REPAIR_COLUMNS = [
     "Repair", "eager ms", "torch.compile ms", "default ms", "compiled ms", "speed-up", "floor ms", "launches",
     "eager MB", "default MB", "compiled MB",
@@ -26,18 +27,25 @@ def table(columns: list[str], lines: list[list[Any]]) -> str:
     return "\n".join(f"| {' | '.join(map(cell, line))} |" for line in [columns, ["---"] * len(columns), *sorted(lines)])
 
 
-def tables(results: dict[str, Any]) -> str:
+def read(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def tables(lines: list[dict[str, Any]]) -> str:
+    """The first line describes the machine. Of a row that was measured twice, the later counts."""
     workloads: dict[str, Any] = defaultdict(lambda: defaultdict(lambda: defaultdict(lambda: math.nan)))
-    for row in results["rows"]:
+    for row in filter(lambda line: "workload" in line, lines):
         workloads[row["workload"]][row["contender"]].update(row)
-    repairs, ops = [], []
+    defaults, repairs, ops = [], [], []
     for workload, rows in workloads.items():
         eager, peer, ours, compiled = (
             rows[name] for name in ("eager", "torch.compile", "fapr_fast", "fapr_fast compiled")
         )
-        if workload.startswith("Repair"):
+        if workload.startswith("default"):
+            defaults.append([workload, *(1e3 * row["seconds"] for row in (ours, compiled)), ours["error"]])
+        elif workload.startswith("Repair"):
             mode = workload.split()[3].replace("training", "tf32")
-            floor = ours["flops"] / results["matmul_flops_per_second"].get(mode, math.nan)
+            floor = ours["flops"] / lines[0]["matmul_flops_per_second"].get(mode, math.nan)
             times = [1e3 * row["seconds"] for row in (eager, peer, ours, compiled)]
             memory = [eager["peak_bytes"], ours["peak_bytes"], compiled["peak_bytes"] + compiled["retained_bytes"]]
             figures = [*times, min(times[1], times[0]) / times[3], 1e3 * floor, len(compiled.get("launches", ()))]
@@ -46,8 +54,8 @@ def tables(results: dict[str, Any]) -> str:
             times = [row["seconds"] for row in (eager, peer, ours)]
             times += [peer["device_seconds"], ours["device_seconds"], ours["floor_seconds"]]
             ops.append([workload, *(1e6 * seconds for seconds in times), len(ours.get("launches", ()))])
-    return f"{table(REPAIR_COLUMNS, repairs)}\n\n{table(OP_COLUMNS, ops)}"
+    return "\n\n".join(map(table, (DEFAULT_COLUMNS, REPAIR_COLUMNS, OP_COLUMNS), (defaults, repairs, ops)))
 
 
 if __name__ == "__main__":
-    print(tables(json.loads(Path(sys.argv[1]).read_text())))
+    print(tables(read(Path(sys.argv[1]))))

@@ -1,16 +1,18 @@
-"""How the GPU check measures. Many processes prepare at once; then each has the device to itself in turn."""
+"""How the GPU check measures."""
 
 import functools
+import importlib.metadata
+import json
 import statistics
 import time
-import traceback
+import warnings
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.gpu_cases import Contender
+from benchmarks.gpu_cases import Contender, Setting
 
 ROUNDS, ROUND_SECONDS, CALLS_IN_GRAPH = 7, 0.015, 10
 
@@ -99,24 +101,37 @@ def launches(call: Callable[[], Any]) -> list[tuple[str, float]]:
     return [(event.name[:48], round(event.device_time, 1)) for event in events if event.device_type.name == "CUDA"]
 
 
-def work(job: Callable[[], Iterator[Contender]], parent: Connection) -> None:
-    """Answers the parent at the end of each of three steps: prepare, time, profile."""
-    try:
-        torch.backends.cudnn.benchmark = True
-        contenders, rows = list(job()), []
+def describe(setting: Setting) -> dict[str, Any]:
+    on_gpu = setting.device == "cuda"
+    versions = {name: importlib.metadata.version(name) for name in ("torch", "triton")[: 1 + on_gpu]}
+    return {
+        "device": torch.cuda.get_device_name() if on_gpu else "CPU, toy size",
+        "versions": versions | {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()},
+        "setting": repr(setting),
+        "matmul_flops_per_second": matmul_rates() if on_gpu else {},
+    }
+
+
+def append(path: Path, row: dict[str, Any]) -> None:
+    with path.open("a") as file:
+        print(json.dumps(row), file=file)
+    print({key: value for key, value in row.items() if key != "launches"}, flush=True)
+
+
+def work(job: Callable[[], Iterator[Contender | dict[str, Any]]], path: Path) -> None:
+    """A job gives contenders to time, or finished rows."""
+    # A kernel that falls back would otherwise be timed as its definition.
+    warnings.filterwarnings("error", "fapr_fast: (running the slower|GPU masks)")
+    torch.backends.cudnn.benchmark = True
+    for contender in job():
+        if isinstance(contender, dict):
+            append(path, contender)
+            continue
         on_gpu = torch.cuda.is_initialized()
-        for contender in contenders:
-            before = reserved_bytes() if on_gpu else 0
-            rows.append(warm_up(contender) | ({"retained_bytes": reserved_bytes() - before} if on_gpu else {}))
-        parent.send([])
-        parent.recv()
-        for contender, row in zip(contenders, rows, strict=True):
-            row |= measure(contender)
-        parent.send(rows)
-        parent.recv()
-        for contender, row in zip(contenders, rows, strict=True):
-            if on_gpu and contender.name == ("fapr_fast" if contender.floor_bytes else "fapr_fast compiled"):
-                row["launches"] = launches(contender.call)
-        parent.send(rows)
-    except Exception:
-        parent.send(traceback.format_exc())
+        before = reserved_bytes() if on_gpu else 0
+        row = warm_up(contender) | ({"retained_bytes": reserved_bytes() - before} if on_gpu else {})
+        row |= measure(contender)
+        # The profiler slows what follows it, so such a contender comes last in its job.
+        if on_gpu and contender.profiled:
+            row["launches"] = launches(contender.call)
+        append(path, row)

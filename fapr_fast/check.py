@@ -1,7 +1,8 @@
 """What a data set holds, and what would go wrong in training on it."""
 
 import csv
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,10 +13,9 @@ from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 from tqdm import tqdm
 
-from fapr_fast.data import Case, duplicates, load_image, load_prediction, load_truth, overlay, read_cases
-from fapr_fast.data.case import listing
+from fapr_fast.data import Case, duplicates, load_image, load_prediction, load_truth, overlay, read_cases, spacing_of
+from fapr_fast.data.case import listing, printable
 from fapr_fast.data.drawing import PREDICTED_COLOUR, REFERENCE_COLOUR
-from fapr_fast.data.folders import read_folder
 from fapr_fast.data.frames import FILE_FAULTS, Size
 from fapr_fast.data.images import read_header
 from fapr_fast.data.parallel import map_ahead
@@ -64,28 +64,46 @@ def check(
     """
     if out is not None:
         require_new_folder(out)
-    cases = read_cases(source, predictions=predictions) if cases is None else list(cases)
+    cases = read_cases(source, predictions=predictions) if cases is None else cases
+    unpaired, cases = getattr(cases, "unpaired_masks", ()), list(cases)
     inspected = map_ahead(_inspect, cases)
     findings = list(tqdm(inspected, "check", len(cases), unit="scan", disable=None if progress else True))
     readable = [finding.case for finding in findings if finding.thumbnail is not None]
     thumbnails = [finding.thumbnail for finding in findings if finding.thumbnail is not None]
     twins = duplicates.near_duplicates(thumbnails)
     twin_sets = [members for members in sharing(readable, twins.tolist()).values() if len(members) > 1]
-    unpaired = read_folder(Path(source), [predictions]).unpaired_masks if Path(source).is_dir() else []
 
-    problems = list(dict.fromkeys(finding.fault for finding in findings if finding.fault))
-    problems += [f"{mask} is a mask with no image" for mask in unpaired]
+    problems = _by_kind([finding.fault for finding in findings if finding.fault])
+    problems += _by_kind([f"{mask} is a mask with no image" for mask in unpaired])
+    if predictions is not None and (
+        lacking := [case.name for case in cases if not case.prediction and case.split != "test"]
+    ):
+        problems.append(f"no prediction for {listing(lacking)}")
     problems += group_leaks(cases) + copy_leaks(readable, thumbnails)
     if {finding.lesion_share for finding in findings} - {None} == {0}:
         problems.append("every mask is empty")
     cautions = [f"{pair} look alike" for pair in twin_leaks(readable, twins)]
     if inverted := [finding.case.name for finding in findings if (finding.lesion_share or 0) > 0.75]:
         cautions.append(f"masks that cover most of the image may be inverted: {listing(inverted)}")
+    if unsized := [case.name for case in cases if case.metadata.get("spacing") and not spacing_of(case)]:
+        cautions.append(f"the spacing is not one or two numbers of millimetres for {listing(unsized)}")
     if out is not None:
         with staged_folder(out) as folder:
             _sheet(_sample(findings)).save(folder / "overlays.png")
             _write_findings(findings, twin_sets, folder / "findings.csv")
     return Report(_facts(findings, twin_sets), cautions, problems)
+
+
+def _by_kind(faults: list[str]) -> list[str]:
+    """One line for faults that differ only in their files and numbers, if there are more than three."""
+    kinds = defaultdict(list)
+    for fault in dict.fromkeys(map(printable, faults)):
+        kinds[re.sub(r"\S*[/\\].*?\.\w+(?=[ :]|$)|\d+", "", fault)].append(fault)
+    return [
+        line
+        for same in kinds.values()
+        for line in ([f"{same[0]}. The same goes for {len(same) - 1} more files"] if same[3:] else same)
+    ]
 
 
 def _inspect(case: Case) -> Finding:
@@ -98,7 +116,7 @@ def _inspect(case: Case) -> Finding:
         if case.prediction:
             load_prediction(case)
     except FILE_FAULTS as fault:
-        return finding._replace(fault=str(fault))
+        return finding._replace(fault=printable(str(fault)))
     return finding
 
 

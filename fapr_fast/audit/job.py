@@ -53,9 +53,9 @@ def audit(
     model, about_run = (None, None) if run is None else _open_run(run, base)
     # Before the split is picked: a test case may share its group with a training case.
     used = development_groups(cases, () if run is None else runs.development_cases(run))
-    systems = {"before": cases if before is None else with_predictions(cases, before)}
+    systems = {"before": cases if before is None else with_predictions(cases, before, split)}
     if after is not None:
-        systems["after"] = with_predictions(cases, after)
+        systems["after"] = with_predictions(cases, after, split)
     if split is not None:
         systems = {name: in_split(list(own), split, Path(run) if run else None) for name, own in systems.items()}
 

@@ -9,7 +9,7 @@ from fapr_fast.cli.reading import add_reading_options, cases_from
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     summary = "read every case, and report pairing, encodings, empty masks and leaks across splits"
     parser = subparsers.add_parser("check", help=summary, description=summary)
-    parser.add_argument("cases", metavar="CASES", help="a CSV or a data set's folder")
+    parser.add_argument("cases", metavar="CASES", help="a table or a data set's folder")
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="a new folder for a sheet of overlays and a CSV with a row a case"
     )

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Split = Literal["train", "val", "test"]
 MaskOrientation = Literal["displayed", "stored"]
@@ -19,6 +19,16 @@ SPLIT_SPELLINGS: dict[str, Split] = {
 }
 
 _UNSAFE_IN_FILE_NAME = re.compile(r"^\.|[/\\\x00-\x1f]" + (r'|[:*?"<>|]' if os.name == "nt" else ""))
+
+
+class Mends(NamedTuple):
+    """What the user has said to do with masks that would otherwise be refused."""
+
+    fill_outlines: bool = False
+    stretch: bool = False
+    transpose_masks: bool = False
+    transpose_predictions: bool = False
+    unmasked_is_normal: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +48,9 @@ class Case:
     development: bool = False
     # The cases' predictions in the same folder, which show how the tool that wrote them encodes a lesion.
     peers: frozenset[Path] = field(default=frozenset(), compare=False, repr=False)
+    # The mask that a tool saved beside its array of probabilities, for when the array is cropped or no softmax.
+    predicted_mask: Path | None = field(default=None, repr=False)
+    mends: Mends = field(default=Mends(), repr=False)
 
     def __post_init__(self) -> None:
         if not self.group:
@@ -46,7 +59,17 @@ class Case:
     @property
     def file_stem(self) -> str:
         """The name as one visible file name, which cannot point outside a folder."""
-        return _UNSAFE_IN_FILE_NAME.sub("_", self.name)
+        as_on_disk = re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: chr(0xDC00 + int(byte[1], 16)), self.name)
+        return _UNSAFE_IN_FILE_NAME.sub("_", as_on_disk)
+
+
+def printable(text: str) -> str:
+    """Escapes the bytes of a file's name that are not UTF-8, which no report could hold."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def split_named(text: str) -> Split | None:
+    return SPLIT_SPELLINGS.get(unicodedata.normalize("NFKC", text).strip().lower().rstrip("."))
 
 
 def name_key(name: str) -> str:
@@ -61,7 +84,7 @@ def require_distinct_names(cases: Iterable[Case]) -> None:
         if key in seen:
             raise ValueError(
                 f"{seen[key].image} and {case.image} would both be written as {case.file_stem!r}: "
-                "give each its own name in a CSV's `case` column"
+                "give each its own name in a table's `case` column, or, if that names patients, add --column group=case"
             )
         seen[key] = case
 
@@ -71,3 +94,8 @@ def listing(items: Iterable[object], separator: str = ", ", limit: int = 5) -> s
     texts = [str(item) for item in items]
     rest = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
     return separator.join(texts[:limit] + rest)
+
+
+def option(keyword: str, flag: bool = False) -> str:
+    """A reading option, for a message that both the command line and Python may show."""
+    return f"--{keyword.replace('_', '-')} ({keyword}={'True' if flag else ''} in read_cases)"

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fapr_fast.data.frames import Header, Spacing, decoding, require_within_limit
+from fapr_fast.data.frames import Header, Spacing, decoding, require_room_for, require_within_limit
 from fapr_fast.extras import require
 
 SUFFIXES = frozenset({".dcm", ".dicom", ".ima"})
@@ -18,10 +18,13 @@ def is_dicom(path: Path) -> bool:
     if suffix in SUFFIXES:
         return True
     # Scanners export files with no suffix, or named by a dotted identifier.
-    if suffix[1:2].isalpha() or not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
+    try:
+        if suffix[1:2].isalpha() or not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(132)[128:] == b"DICM"
+    except OSError:  # it may be a scan, so it is listed among those that cannot be read
+        return True
 
 
 def _tags(path: Path) -> Any:
@@ -29,6 +32,10 @@ def _tags(path: Path) -> Any:
     if "Rows" not in tags:
         raise ValueError("this DICOM file holds no image")
     require_within_limit(tags.Rows, tags.Columns)
+    if (frames := int(tags.get("NumberOfFrames") or 1)) != 1:
+        syntax = tags.file_meta.TransferSyntaxUID
+        least_bits = 64 if syntax.is_compressed or syntax.is_deflated else tags.Rows * tags.Columns * tags.BitsAllocated
+        require_room_for(frames, 8 * path.stat().st_size // least_bits)
     return tags
 
 
@@ -56,23 +63,30 @@ def spacings(path: Path) -> list[Spacing]:
         return [(float(row), float(column)) for row, column in stated]
 
 
-def pixels(path: Path, frame: int | None) -> tuple[np.ndarray, float]:
-    """One frame as (H, W) or (H, W, 3), and the value of white."""
+def _frame(path: Path, frame: int | None) -> tuple[np.ndarray, Any]:
+    tags = _tags(path)
+    # Given a path, pydicom reads this frame's bytes alone, and it has already turned YBR into RGB.
+    source = require("pydicom").dcmread(path) if tags.file_meta.TransferSyntaxUID.is_deflated else path
+    return require("pydicom.pixels").pixel_array(source, index=frame or 0), tags
+
+
+def stored_values(path: Path, frame: int | None) -> np.ndarray:
+    """One frame of a mask, whose values are labels however a viewer would show them."""
+    with decoding(path):
+        return _frame(path, frame)[0]
+
+
+def pixels(path: Path, frame: int | None) -> tuple[np.ndarray, bool]:
+    """One frame of a scan as (H, W) or (H, W, 3), and whether its lowest value is white."""
     codec = require("pydicom.pixels")
     with decoding(path):
-        tags = _tags(path)
-        # Given a path, pydicom reads this frame's bytes alone, and it has already turned YBR into RGB.
-        source = require("pydicom").dcmread(path) if tags.file_meta.TransferSyntaxUID.is_deflated else path
-        values = codec.pixel_array(source, index=frame or 0)
+        values, tags = _frame(path, frame)
         if tags.PhotometricInterpretation == "PALETTE COLOR":
             colours = codec.apply_color_lut(values, tags)[..., :3]
-            return colours, 255 if colours.max() <= 255 else 65535  # some pad 8-bit entries to 16
-        white = 2**tags.BitsStored - 1
-        if values.ndim == 2 and tags.BitsStored > 8 and tags.get("WindowWidth"):
-            values, white = _windowed(codec.apply_modality_lut(values, tags), tags), 1
-        elif tags.PixelRepresentation == 1:
-            values = values.astype(np.int64) + 2 ** (tags.BitsStored - 1)
-        return (white - values if tags.PhotometricInterpretation == "MONOCHROME1" else values), white
+            values = colours / np.float32(255 if colours.max() <= 255 else 65535)  # some pad 8-bit entries to 16
+        elif values.ndim == 2 and tags.BitsStored > 8 and tags.get("WindowWidth"):
+            values = _windowed(codec.apply_modality_lut(values, tags), tags)
+        return values, tags.PhotometricInterpretation == "MONOCHROME1"
 
 
 def _windowed(values: np.ndarray, tags: Any) -> np.ndarray:

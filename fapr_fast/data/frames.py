@@ -1,11 +1,15 @@
 """What every decoder shares: the header, the size limit and the error for a damaged file."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from fapr_fast.data.case import option
+
 MAX_PIXELS = 64_000_000
+MAX_FRAMES = 100_000
 
 Size = tuple[int, int]  # height, width
 Spacing = tuple[float, float]  # millimetres between rows, and between columns
@@ -27,20 +31,36 @@ def require_within_limit(height: int, width: int) -> None:
         raise ValueError(f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels a frame")
 
 
-def require_same_aspect(path: Path, size: Size, target: Size) -> None:
+def require_room_for(frames: int, room: int) -> None:
+    """Each frame becomes a case, so a header's count is not taken on trust."""
+    if not 0 < frames <= min(room, MAX_FRAMES):
+        raise ValueError(f"it claims {frames:,} frames: more than it can hold, or than the limit of {MAX_FRAMES:,}")
+
+
+def require_same_aspect(path: Path, size: Size, target: Size, transposing: str) -> None:
     """Refuse a map that cannot be the target at another resolution, give or take a rounded pixel."""
     (height, width), (target_height, target_width) = size, target
     if abs(height * target_width - width * target_height) >= max(*size, *target):
-        raise ValueError(
-            f"{path} is {width}x{height} and its image {target_width}x{target_height}: the aspect ratios differ, "
-            "so they cannot be aligned"
+        mend = (
+            f"if its axes are swapped, add {option(transposing, True)}"
+            if (width, height) == tuple(target)
+            else f"if it shows the whole scan, resized without padding, add {option('stretch', True)}"
         )
+        raise ValueError(
+            f"{path} is {width}x{height} and its image {target_width}x{target_height}: the aspect ratios differ; {mend}"
+        )
+
+
+def version(path: Path) -> tuple[int, int]:
+    """Changes with the file or folder, for the keys of caches."""
+    status = path.stat()
+    return status.st_mtime_ns, status.st_size
 
 
 @contextmanager
 def decoding(path: Path) -> Iterator[None]:
     """Turn the many exceptions that decoders raise for a damaged file into one that names it."""
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113 (Path's own raises for a name that is too long)
         raise FileNotFoundError(f"{path} does not exist")
     try:
         yield

@@ -1,5 +1,6 @@
 """Scans as tensors, whatever their file format."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,9 @@ import torch
 
 from fapr_fast.data import dicom, pictures
 from fapr_fast.data.case import Case
-from fapr_fast.data.frames import Header, Size
+from fapr_fast.data.frames import Header, Size, version
+
+_DEEPEST = 65535
 
 
 def is_image(path: Path) -> bool:
@@ -34,9 +37,43 @@ def is_grey(colours: np.ndarray) -> bool:
 
 def load_image(case: Case) -> torch.Tensor:
     """The scan as float32 in [0, 1]: (1, H, W) if it is grey, however it was saved, else (3, H, W)."""
-    decoder = dicom.pixels if dicom.is_dicom(case.image) else pictures.pixels
-    values, white = decoder(case.image, case.frame)
+    values, inverted = _pixels(case.image, case.frame)
     if values.ndim == 3 and is_grey(values):
         values = values[..., 0]
     planes = values[None] if values.ndim == 2 else values.transpose(2, 0, 1)
-    return torch.from_numpy(np.divide(planes, white, dtype=np.float32, order="C"))
+    if values.dtype == np.uint8:
+        shown = np.divide(planes, 255, dtype=np.float32, order="C")
+    else:
+        still = case.frame is None
+        black, white = _range(case.image, values) if still else _range_of_loop(case.image, version(case.image))
+        shown = (np.subtract(planes, black, dtype=np.float32, order="C") / np.float32(white - black)).clip(0, 1)
+    return torch.from_numpy(1 - shown if inverted else shown)
+
+
+def _pixels(path: Path, frame: int | None) -> tuple[np.ndarray, bool]:
+    """One frame as (H, W) or (H, W, 3), and whether its lowest value is white."""
+    return dicom.pixels(path, frame) if dicom.is_dicom(path) else (pictures.pixels(path, frame), False)
+
+
+def _range(path: Path, values: np.ndarray) -> tuple[int, int]:
+    """Black and white in a deep picture: the fewest bits, from 8 up, that hold its values.
+
+    Scanners and converters put data of any depth in 16-bit files unscaled, whatever the header says.
+    """
+    low, high = values.min().item(), values.max().item()
+    if not (0 if values.dtype.kind == "f" else -_DEEPEST) <= low <= high <= _DEEPEST:
+        raise ValueError(f"{path} holds values from {low} to {high}: an image's lie between 0 and {_DEEPEST}")
+    if values.dtype.kind == "f" and high <= 1:
+        return 0, 1
+    if high > 0 and not any((part % 257).any() for part in (values[len(values) // 2], values)):  # 8 bits, widened
+        return 0, _DEEPEST
+    if high in (_DEEPEST // 2, _DEEPEST):  # text is burnt in at the file's brightest value, not at the scan's
+        high = values.max(where=values < high, initial=low).item()
+    black = -(1 << (-low - 1).bit_length()) if low < 0 else 0
+    return black, black + (1 << max(8, int(high - black).bit_length())) - 1
+
+
+@functools.lru_cache(64)
+def _range_of_loop(path: Path, _version: tuple[int, int]) -> tuple[int, int]:
+    blacks, whites = zip(*(_range(path, _pixels(path, frame)[0]) for frame in range(frame_count(path))), strict=True)
+    return min(blacks), max(whites)

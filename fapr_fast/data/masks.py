@@ -1,4 +1,4 @@
-"""Reference masks: which pixels are lesion, and how they line up with the scan."""
+"""Masks: which pixels are lesion, and how they line up with the scan."""
 
 from pathlib import Path
 
@@ -7,15 +7,11 @@ import torch
 from PIL import Image
 from scipy import ndimage
 
-from fapr_fast.data import dicom, pictures
-from fapr_fast.data.case import Case, listing
+from fapr_fast.data.case import Case, listing, option
 from fapr_fast.data.frames import Header, require_same_aspect
-from fapr_fast.data.images import frame_count, is_grey, is_image, read_header
+from fapr_fast.data.images import frame_count, is_image, read_header
+from fapr_fast.data.shades import MAX_LABEL, flattened, is_binary, label_text, map_values
 
-MAX_LABEL = 15  # values up to here number classes; larger ones are shades of grey
-COLOUR = 1 << 24  # marks a value as 0xRRGGBB
-
-_SOFT_EDGE = 7  # pixels: a wider band of middle greys is a region, not a blurred outline
 _TURN_OF = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -27,79 +23,38 @@ _TURN_OF = {
 }
 
 
-def parse_label(label: int | str) -> int:
-    """A label as a number, or as a colour such as '#ff0000'."""
-    try:
-        if isinstance(label, str) and label.startswith("#"):
-            return COLOUR | int(label[1:], 16)
-        return int(label)
-    except ValueError:
-        raise ValueError(f"a label is a whole number or a colour such as '#ff0000', not {label!r}") from None
-
-
-def label_text(value: int) -> str:
-    return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
-
-
-def map_values(path: Path, frame: int | None = None) -> np.ndarray:
-    """A mask's or prediction's one value for each pixel: a grey, a palette index or a colour."""
-    if dicom.is_dicom(path):
-        values = dicom.pixels(path, frame)[0]
-        return values if values.ndim == 2 else _colour_values(Image.fromarray(values.astype(np.uint8)))
-    picture = pictures.decode(path, frame)
-    if picture.mode == "L" or picture.mode.startswith(pictures.DEEP_MODES):
-        return np.asarray(picture)
-    if picture.mode == "1":
-        return np.asarray(picture.convert("L"))
-    if picture.mode == "P" and _indices_are_labels(picture):
-        return np.asarray(picture)
-    return _colour_values(picture.convert("RGBA"))
-
-
-def _indices_are_labels(picture: Image.Image) -> bool:
-    """False where an encoder built the palette to save space: it is long, or does not begin with black."""
-    indices = np.unique(np.asarray(picture))
-    palette = picture.getpalette() or []
-    black = [index for index in indices.tolist() if not any(palette[3 * index : 3 * index + 3])]
-    return len(indices) <= MAX_LABEL + 1 and (not black or black[0] == 0)
-
-
-def _colour_values(picture: Image.Image) -> np.ndarray:
-    colours = np.asarray(picture)
-    if picture.mode == "RGBA" and colours[..., 3].min() < colours[..., 3].max():
-        alpha = colours[..., 3]
-        colours = np.asarray(Image.alpha_composite(Image.new("RGBA", picture.size, "black"), picture))
-        if not colours[..., :3].any():  # black ink on a clear sheet
-            return alpha
-    if is_grey(colours):
-        return colours[..., 0]
-    red, green, blue = colours[..., :3].astype(np.int32).transpose(2, 0, 1)
-    if picture.getcolors(MAX_LABEL + 1) is None:  # too many to be labels: one colour, with soft edges
-        return colours[..., :3].max(-1)
-    return np.where((red == green) & (red == blue), red, COLOUR | red << 16 | green << 8 | blue)
-
-
 def foreground(path: Path, values: np.ndarray, labels: tuple[int, ...]) -> np.ndarray:
     """Which pixels are lesion. Where the file could mean several things, refuse it."""
-    if labels:
-        return np.isin(values, labels)
-    peak = values.max()
-    if not values.min() >= 0:
+    if not labels and not values.min() >= 0:
         raise ValueError(f"{path} holds negative values or NaN, so it is not a mask")
-    if np.count_nonzero(values) == np.count_nonzero(values == peak) or peak == 0:
-        return values > 0
-    levels = np.unique(values).tolist()
-    if len(levels) > 4 and (peak < COLOUR if peak > MAX_LABEL else values.dtype.kind == "f" and peak <= 1):
-        # JPEG noise and smooth resizing leave greys along the outline only.
-        middle = (values > 0.2 * peak) & (values < 0.8 * peak)
-        if not ndimage.minimum_filter(middle, _SOFT_EDGE, mode="constant").any():
-            return values > peak / 2
+    flat = flattened(values, labels)
+    if flat is not None and labels:
+        return np.isin(flat, labels)
+    if flat is not None and is_binary(flat, flat.max()):
+        return flat > 0
+    levels = np.unique(values if flat is None else flat).tolist()
     if len(levels) > MAX_LABEL + 1:
         raise ValueError(f"{path} holds {len(levels)} shades, with whole regions in between, so it is not a mask")
+    if labels:
+        return np.isin(values, labels)
     raise ValueError(
         f"{path} holds the labels {listing(map(label_text, levels), limit=len(levels))}: "
-        "pick the lesion's with --label (label= in read_cases)"
+        f"pick the lesion's with {option('label')}"
     )
+
+
+def inside_of_outline(mask: np.ndarray) -> np.ndarray | None:
+    """The filled shape, if the mask is a thin line around it. The picture's edge may cut the line."""
+    area = np.count_nonzero(mask)
+    if not 0 < 2 * area < np.count_nonzero(mask.any(0)) * np.count_nonzero(mask.any(1)):
+        return None
+    regions = ndimage.label(~mask)[0]
+    outside = regions[[0, 0, -1, -1], [0, -1, 0, -1]]
+    filled = mask | ~np.isin(regions, outside)
+    cut_off = (filled & ~ndimage.binary_fill_holes(mask)).any()
+    # A thick band across the picture encloses nothing.
+    thin = not (cut_off and ndimage.minimum_filter(mask, 5).any())
+    return filled if thin and np.count_nonzero(filled) > 2 * area else None
 
 
 def upright(case: Case, path: Path, mask: np.ndarray, image: Header) -> np.ndarray:
@@ -121,16 +76,25 @@ def upright(case: Case, path: Path, mask: np.ndarray, image: Header) -> np.ndarr
 
 def load_truth(case: Case) -> torch.Tensor:
     """The union of the case's masks, as bool (1, H, W) at the image's size."""
-    if not case.masks:
-        raise ValueError(f"{case.image} has no mask (a normal scan needs an empty one)")
+    if not case.masks and not case.mends.unmasked_is_normal:
+        raise ValueError(
+            f"{case.image} has no mask: give it an empty one, or add --unmasked normal or --unmasked skip "
+            "(unmasked= in read_cases)"
+        )
     image = read_header(case.image)
     truth = np.zeros(image.size, bool)
     for path in case.masks:
         if (frames := frame_count(path)) != image.frames:
             raise ValueError(f"{case.image} has {image.frames} frame(s) and its mask {path} has {frames}")
-        mask = upright(case, path, foreground(path, map_values(path, case.frame), case.labels), image)
+        mask = foreground(path, map_values(path, case.frame, case.labels), case.labels)
+        if (filled := inside_of_outline(mask)) is not None:
+            if not case.mends.fill_outlines:
+                raise ValueError(f"{path} is an outline with nothing inside: add {option('fill_outlines', True)}")
+            mask = filled
+        mask = upright(case, path, mask.T if case.mends.transpose_masks else mask, image)
         if mask.shape != image.size:
-            require_same_aspect(path, mask.shape, image.size)
+            if not case.mends.stretch:
+                require_same_aspect(path, mask.shape, image.size, "transpose_masks")
             mask = np.asarray(Image.fromarray(mask).resize(image.size[::-1], Image.Resampling.NEAREST))
-        truth[mask] = True
+        truth |= mask
     return torch.from_numpy(truth[None])

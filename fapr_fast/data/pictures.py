@@ -1,30 +1,30 @@
 """PNG, JPEG, TIFF and the like, through Pillow."""
 
 import functools
+import sys
 import threading
 import weakref
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
-from fapr_fast.data.frames import MAX_PIXELS, Header, decoding, require_within_limit
+from fapr_fast.data.frames import MAX_PIXELS, Header, decoding, require_room_for, require_within_limit, version
 
-SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pgm", ".ppm", ".jp2"})
-LOOP_SUFFIXES = frozenset({".tif", ".tiff", ".gif"})
-DEEP_MODES = ("I", "F")  # how the modes of more than 8 bits begin
+LOOP_SUFFIXES = frozenset({".tif", ".tiff", ".gif", ".png", ".apng", ".webp"})
+SUFFIXES = LOOP_SUFFIXES | {".jpg", ".jpeg", ".bmp", ".pgm", ".ppm", ".jp2"}
 DISPLAYED_NOTE = ("Comment", "Lies as its scan is displayed")  # a PNG text, in the masks that we write
 
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM", "JPEG2000")
-# Scanners put 8-, 10- and 12-bit data in 16-bit files unscaled; over 65,535 it would be nearly black.
-_FULL_SCALES = (255, 1023, 4095, 65535)
+_DEEP_COLOUR = "16-bit colour"
+_OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if sys.byteorder == "little" else ";16L"}
 
 
 _this_thread = threading.local()
 
 
-def _open(path: Path) -> Image.Image:
+def _open(path: Path) -> ImageFile.ImageFile:
     # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles it if it is turned sideways.
     with ExitStack() as unless_opened:
         file = unless_opened.enter_context(path.open("rb"))
@@ -39,21 +39,18 @@ def _open(path: Path) -> Image.Image:
     return picture
 
 
-def _open_loop(path: Path) -> Image.Image:
+def _open_loop(path: Path) -> ImageFile.ImageFile:
     """A frame is found by walking those before it, so each thread keeps its place in the last few loops."""
     if not hasattr(_this_thread, "open"):
         _this_thread.open = functools.lru_cache(4)(lambda path, _version: _open(path))
-    return _this_thread.open(path, _version(path))
-
-
-def _version(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_mtime_ns, status.st_size
+    return _this_thread.open(path, version(path))
 
 
 @functools.lru_cache(64)
 def _count_frames(path: Path, _version: tuple[int, int]) -> int:
-    return getattr(_open(path), "n_frames", 1)
+    frames = getattr(_open(path), "n_frames", 1)
+    require_room_for(frames, path.stat().st_size // 16)
+    return frames
 
 
 def _orientation(picture: Image.Image) -> int:
@@ -68,36 +65,62 @@ def header(path: Path) -> Header:
         orientation = _orientation(picture)
         sideways = orientation >= 5 and picture.format != "TIFF"  # Pillow turns a TIFF's size itself
         size = picture.size if sideways else (picture.height, picture.width)
-        frames = _count_frames(path, _version(path)) if path.suffix.lower() in LOOP_SUFFIXES else 1
+        is_loop = path.suffix.lower() in LOOP_SUFFIXES and getattr(picture, "is_animated", False)
+        frames = _count_frames(path, version(path)) if is_loop else 1
         displayed = DISPLAYED_NOTE in picture.info.items()
         return Header(size, frames, f"{picture.format} {picture.mode}", orientation, displayed)
 
 
-def decode(path: Path, frame: int | None = None) -> Image.Image:
+def white_is_zero(path: Path) -> bool:
+    """Whether a TIFF says so, in which case Pillow inverts its values."""
+    if path.suffix.lower() not in (".tif", ".tiff"):
+        return False
+    with decoding(path):
+        return _open(path).getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
+
+
+def _raw_mode(picture: ImageFile.ImageFile) -> str:
+    arguments = picture.tile[0].args if picture.tile and picture.format in ("PNG", "TIFF") else ""
+    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
+
+
+def decode(path: Path, frame: int | None = None, low_bytes: bool = False) -> Image.Image:
     """One frame, turned as a viewer shows it."""
     with decoding(path):
-        picture = _open(path) if frame is None else _open_loop(path)
+        file = _open(path) if frame is None or low_bytes else _open_loop(path)
         if frame is not None:
-            picture.seek(frame)
-            require_within_limit(picture.height, picture.width)
-            picture = picture.copy()
+            file.seek(frame)
+            require_within_limit(file.height, file.width)
+        raw = _raw_mode(file)
+        if low_bytes:
+            other = raw[:-4] + _OTHER_BYTE[raw[-4:]]
+            file.tile = [
+                tile._replace(args=(other, *tile.args[1:]) if isinstance(tile.args, tuple) else other)
+                for tile in file.tile
+            ]
+        elif raw:  # a loop's frame has no tiles once it is loaded
+            file.info[_DEEP_COLOUR] = raw.startswith("RGB") and raw[-4:] in _OTHER_BYTE
+        picture = file if frame is None else file.copy()
         if _orientation(picture) != 1:
             ImageOps.exif_transpose(picture, in_place=True)
         picture.load()
         return picture
 
 
-def pixels(path: Path, frame: int | None) -> tuple[np.ndarray, float]:
-    """One frame as (H, W) or (H, W, 3), and the value of white."""
+def deep_values(path: Path, frame: int | None, picture: Image.Image) -> np.ndarray | None:
+    """The values of a decoded picture that has more than 8 bits."""
+    if picture.info.get(_DEEP_COLOUR):
+        # Pillow keeps only the high bytes of 16-bit colour. Told the other byte order, it gives the low ones.
+        high, low = (np.asarray(part)[..., :3] for part in (picture, decode(path, frame, low_bytes=True)))
+        return high.astype(np.uint16) << 8 | low
+    return np.asarray(picture) if picture.mode.startswith(("I", "F")) else None
+
+
+def pixels(path: Path, frame: int | None) -> np.ndarray:
+    """One frame as (H, W) or (H, W, 3)."""
     picture = decode(path, frame)
-    if not picture.mode.startswith(DEEP_MODES):
-        if picture.mode == "P":
-            picture = picture.convert("RGBA")
-        return np.asarray(picture if picture.mode in ("L", "RGB") else picture.convert("RGB")), 255
-    values = np.asarray(picture)
-    low, high = values.min(), values.max()
-    if not 0 <= low <= high <= _FULL_SCALES[-1]:
-        raise ValueError(f"{path} holds values from {low} to {high}: an image's lie between 0 and {_FULL_SCALES[-1]}")
-    if picture.mode == "F" and high <= 1:
-        return values, 1
-    return values, next(scale for scale in _FULL_SCALES if high <= scale)
+    if (deep := deep_values(path, frame, picture)) is not None:
+        return deep
+    if picture.mode == "P":
+        picture = picture.convert("RGBA")
+    return np.asarray(picture if picture.mode in ("L", "RGB") else picture.convert("RGB"))

@@ -1,24 +1,26 @@
 """What a prediction's numbers mean: probabilities, a binary mask or labels."""
 
 import functools
-import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 
-from fapr_fast.data.case import listing
-from fapr_fast.data.folders import ARRAY_SUFFIXES
-from fapr_fast.data.frames import FILE_FAULTS, decoding, require_within_limit
-from fapr_fast.data.images import frame_count
-from fapr_fast.data.masks import COLOUR, MAX_LABEL, foreground, label_text, map_values
+from fapr_fast.data.arrays import NotClassesError, is_array, lesion_plane, read_array
+from fapr_fast.data.case import Case, Mends, listing, option
+from fapr_fast.data.frames import FILE_FAULTS, Size, require_same_aspect, version
+from fapr_fast.data.images import frame_count, read_header
+from fapr_fast.data.masks import foreground, inside_of_outline, upright
+from fapr_fast.data.names import ROLE_WORDS, stem_words
+from fapr_fast.data.shades import COLOUR, MAX_LABEL, flattened, is_binary, label_text, map_values
 
-_MAX_CLASSES = 32
 _PEERS_ASKED = 16
 _WHITE = (255, 65535)
-_OPTION = "--prediction-label (prediction_label= in read_cases)"
+_OPTION = option("prediction_label")
 
 
 class Hints(NamedTuple):
@@ -29,65 +31,100 @@ class Hints(NamedTuple):
     declared: bool = False  # the labels are the predictions' own, not borrowed from the reference masks
 
 
-def read_probability(path: Path, frame: int | None, hints: Hints) -> np.ndarray:
-    """The lesion's probability as float32 (H, W)."""
-    if not _is_array(path):
-        frames = frame_count(path)
-        if frames > 1 and frame is None:
-            raise ValueError(f"{path} has {frames} frames, and its image one")
-        return _probability(path, map_values(path, frame if frames > 1 else None), hints)
-    values = _read_array(path)
-    if values.ndim == 2:
-        return _probability(path, values, hints)
-    return _probability(path, _lesion_plane(path, values, hints), Hints(hints.peers))
+def load_prediction(source: Case | str | Path, size: Size | None = None) -> torch.Tensor:
+    """The lesion's probability as float32 (1, H, W), resized to `size`.
+
+    Given a case, reads its prediction, with its labels, upright and at its image's size.
+    """
+    if isinstance(source, Case):
+        if source.prediction is None:
+            raise ValueError(f"{source.name} has no prediction: add a `prediction` column, or pass --predictions")
+        path, image, mends = source.prediction, read_header(source.image), source.mends
+        values = _of_case(source, path, image.frames)
+        if mends.fill_outlines and (filled := inside_of_outline(values >= 0.5)) is not None:
+            values = filled.astype(np.float32)
+        values = upright(source, path, values.T.copy() if mends.transpose_predictions else values, image)
+        size = size or image.size
+    else:
+        path, mends = Path(source), Mends()
+        values = _read(path, Hints(lambda: _named_alike(path)))
+    probability = torch.from_numpy(values)[None]
+    if size is not None and probability.shape[1:] != tuple(size):
+        if not mends.stretch:
+            require_same_aspect(path, values.shape, size, "transpose_predictions")
+        probability = F.interpolate(probability[None], tuple(size), mode="bilinear", antialias=True)[0].clamp_(0, 1)
+    return probability
 
 
-def _is_array(path: Path) -> bool:
-    return path.suffix.lower() in ARRAY_SUFFIXES
+def _of_case(case: Case, path: Path, frames: int) -> np.ndarray:
+    hints = Hints(lambda: _peers(path, case), case.prediction_labels or case.labels, bool(case.prediction_labels))
+    if case.frame is not None and f"frame{case.frame:04d}" in path.stem:
+        frames = 1
+    if (mask := case.predicted_mask) is None:
+        return _read(path, hints, case.frame, frames)
+    with suppress(NotClassesError):
+        if (values := _read(path, hints, case.frame, frames)).shape == read_header(mask).size:
+            return values
+    return _read(mask, hints._replace(peers=lambda: _named_alike(mask)), case.frame, frames)
 
 
-def _read_array(path: Path) -> np.ndarray:
-    with decoding(path):
-        if path.suffix.lower() == ".npy":
-            with path.open("rb") as file:
-                return _read_npy(file)
-        with zipfile.ZipFile(path) as archive:
-            names = archive.namelist()
-            known = [name for name in ("probabilities.npy", "softmax.npy") if name in names]
-            if not known and len(names) != 1:
-                raise ValueError(f"it holds {listing(names)}: name the prediction `probabilities`")
-            with archive.open((known or names)[0]) as member:
-                return _read_npy(member)
+def _peers(path: Path, case: Case) -> frozenset[Path]:
+    """The other cases' predictions. A lone case has only file names to go by, if they set scans and masks apart."""
+    if len(case.peers) > 1 and path in case.peers:
+        return case.peers
+    alike = _named_alike(path)
+    return alike if alike.isdisjoint((case.image, *case.masks)) else frozenset([path])
 
 
-def _read_npy(file: IO[bytes]) -> np.ndarray:
-    npy = np.lib.format
-    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    shape, _, dtype = read_header(file)
-    sides = sorted(side for side in shape if side != 1)
-    if dtype.kind not in "biuf" or len(sides) not in (2, 3) or sides[0] == 0 or max(sides[:-2] or [0]) > _MAX_CLASSES:
-        raise ValueError(f"it is {dtype} {shape}, not numbers shaped (H, W) or (class, H, W)")
-    require_within_limit(*sides[-2:])
-    file.seek(0)
-    return npy.read_array(file, allow_pickle=False).squeeze()
+def _named_alike(path: Path) -> frozenset[Path]:
+    return _files_like(path.parent, _kind(path), version(path.parent))
 
 
-def _lesion_plane(path: Path, values: np.ndarray, hints: Hints) -> np.ndarray:
-    classes, labels = np.moveaxis(values, int(np.argmin(values.shape)), 0), hints.labels
-    if len(classes) == 2 and not hints.declared:
-        return classes[1]
-    if not labels or not all(0 <= label < len(classes) for label in labels):
-        raise ValueError(
-            f"{path} holds the classes 0 to {len(classes) - 1}: pick the lesion's with --label or {_OPTION}"
-        )
-    return classes[list(labels)].sum(0, dtype=classes.dtype)
+def _kind(path: Path) -> frozenset[str]:
+    return ROLE_WORDS.intersection(stem_words(path.stem)) | {path.suffix.lower()}
+
+
+@functools.lru_cache(maxsize=64)
+def _files_like(folder: Path, kind: frozenset[str], _version: tuple[int, int]) -> frozenset[Path]:
+    return frozenset(path for path in folder.iterdir() if _kind(path) == kind)
+
+
+def _read(path: Path, hints: Hints, frame: int | None = None, frames: int = 1) -> np.ndarray:
+    """The lesion's probability as float32 (H, W), from a file that should hold this many `frames`."""
+    if is_array(path):
+        values = read_array(path, frame, frames)
+        if values.ndim == 3:
+            values, hints = lesion_plane(path, values, hints.labels, hints.declared), Hints(hints.peers)
+    elif (own := frame_count(path)) != frames:
+        raise ValueError(f"{path} has {own} frame(s), and its image {frames}")
+    else:
+        values = map_values(path, frame if frames > 1 else None, hints.labels)
+        flat = _shown(path, values, hints.labels)
+        if flat is not values and (hints.declared or values.max() >= COLOUR or not _peers_are_maps(path, hints)):
+            values = flat
+    return _probability(path, values, hints)
+
+
+def _shown(path: Path, values: np.ndarray, labels: tuple[int, ...]) -> np.ndarray:
+    """A picture's values, less their noise if it is painted in colours or in a flat grey that is no probability."""
+    if values.max() >= COLOUR:
+        if (flat := flattened(values, labels)) is None:
+            raise ValueError(f"{path} is a colour map or an overlay: save masks in flat colours, probabilities in grey")
+        return flat
+    shade = any(not 0 < label <= MAX_LABEL for label in labels)
+    if values.dtype == np.uint8 and (shade or path.suffix.lower() in (".jpg", ".jpeg")):
+        greys = np.count_nonzero(values > 24) > 1.25 * np.count_nonzero(values > 204)
+        if (greys or 0 in labels) and (flat := flattened(values, labels)) is not None:
+            # What flattens to black and white alone may be a confident probability map.
+            return flat if 0 in labels or ((flat > 24) & (flat <= 204)).any() else values
+    return values
 
 
 def _probability(path: Path, values: np.ndarray, hints: Hints) -> np.ndarray:
     low, high = values.min(), values.max()
     if values.dtype.kind == "f":
         if low >= -1e-3 and high <= 1 + 1e-3:  # half-precision softmax overshoots
-            if hints.labels and _is_binary(values, 1) and 1 not in hints.labels and _peers_hold_label(path, hints):
+            if hints.labels and is_binary(values, 1) and 1 not in hints.labels and _peers_hold_label(path, hints):
                 return np.zeros(values.shape, np.float32)
             return values.astype(np.float32).clip(0, 1)
         if not (low >= 0 and np.array_equal(values, values.round()) and high <= 255):
@@ -106,28 +143,24 @@ def _probability(path: Path, values: np.ndarray, hints: Hints) -> np.ndarray:
     return np.divide(values, 255 if eight_bit else 65535, dtype=np.float32)
 
 
-def _is_binary(values: np.ndarray, high: int) -> bool:
-    return np.count_nonzero(values) == np.count_nonzero(values == high)
-
-
 def _is_mask(path: Path, values: np.ndarray, low: int, high: int, hints: Hints) -> bool:
     """A picture of a few values is a mask, or a probability map that found nothing. Its peers tell which."""
-    binary = _is_binary(values, high)
+    binary = is_binary(values, high)
     if high == 0 or high >= COLOUR or (binary and high in _WHITE):
         return True
     if not (high <= MAX_LABEL or (binary and low == 0) or (hints.labels and len(np.unique(values)) <= MAX_LABEL + 1)):
         return False
-    if _is_array(path):
-        return True
-    masks, maps = _count_kinds(hints.peers(), _folder_version(path))
-    if maps > masks:
-        return False
-    if (maps > 1 or maps == masks > 0) and not hints.declared:
+    return is_array(path) or not _peers_are_maps(path, hints)
+
+
+def _peers_are_maps(path: Path, hints: Hints) -> bool:
+    masks, maps = _count_kinds(hints.peers(), hints.labels, version(path.parent))
+    if maps <= masks and (maps > 1 or maps == masks > 0) and not hints.declared:
         raise ValueError(
             f"{path} may be a mask or a faint probability map, and its folder holds both kinds: "
             f"name the lesion's value with {_OPTION}, or save probabilities as .npy"
         )
-    return True
+    return maps > masks
 
 
 def _labelled(path: Path, values: np.ndarray, hints: Hints) -> np.ndarray:
@@ -138,7 +171,7 @@ def _labelled(path: Path, values: np.ndarray, hints: Hints) -> np.ndarray:
     if lesion.any() or not values.any():
         return lesion
     high = int(values.max())
-    binary = _is_binary(values, high)
+    binary = is_binary(values, high)
     if binary and all((label <= MAX_LABEL) != (high <= MAX_LABEL) for label in hints.labels):
         return values > 0  # class numbers and shades do not mix
     if _peers_hold_label(path, hints):
@@ -153,35 +186,31 @@ def _labelled(path: Path, values: np.ndarray, hints: Hints) -> np.ndarray:
     )
 
 
-def _folder_version(path: Path) -> int:
-    return path.parent.stat().st_mtime_ns
-
-
 @functools.lru_cache(maxsize=64)
-def _count_kinds(peers: frozenset[Path], _version: int) -> tuple[int, int]:
+def _count_kinds(peers: frozenset[Path], labels: tuple[int, ...], _version: tuple[int, int]) -> tuple[int, int]:
     """How many of a sample look like masks, and how many like probability maps. An empty picture may be either."""
-    files = sorted(path for path in peers if not _is_array(path))
+    files = sorted(path for path in peers if not is_array(path))
     graded = []
     for path in files[:: max(1, len(files) // _PEERS_ASKED)]:
         with suppress(*FILE_FAULTS):
-            levels = np.unique(map_values(path))
+            levels = np.unique(_shown(path, map_values(path, None, labels), labels))
             if levels[-1] > 0:
                 graded.append(len(levels) > MAX_LABEL + 1)
     return graded.count(False), graded.count(True)
 
 
 def _peers_hold_label(path: Path, hints: Hints) -> bool:
-    return _any_holds(hints.peers(), hints.labels, _folder_version(path))
+    return _any_holds(hints.peers(), hints.labels, version(path.parent))
 
 
 @functools.lru_cache(maxsize=64)
-def _any_holds(peers: frozenset[Path], labels: tuple[int, ...], _version: int) -> bool:
+def _any_holds(peers: frozenset[Path], labels: tuple[int, ...], _version: tuple[int, int]) -> bool:
     # Not a sample: a lesion can be rare.
     for path in peers:
         with suppress(*FILE_FAULTS):
-            frames = frame_count(path)
+            frames = 1 if is_array(path) else frame_count(path)
             for frame in range(frames) if frames > 1 else [None]:
-                values = _read_array(path) if _is_array(path) else map_values(path, frame)
+                values = read_array(path) if is_array(path) else _shown(path, map_values(path, frame, labels), labels)
                 if np.isin(values, labels).any() and len(np.unique(values)) <= MAX_LABEL + 1:
                     return True
     return False

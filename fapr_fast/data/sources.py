@@ -3,69 +3,118 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
+from typing import Literal, get_args
 
-from fapr_fast.data import dicom, pictures
-from fapr_fast.data.case import Case, MaskOrientation, listing, name_key, require_distinct_names
-from fapr_fast.data.folders import read_folder
+from fapr_fast.data import dicom, pictures, table
+from fapr_fast.data.case import Case, MaskOrientation, Mends, listing, name_key, printable, require_distinct_names
+from fapr_fast.data.folders import Layout, read_folder
 from fapr_fast.data.frames import FILE_FAULTS
 from fapr_fast.data.images import frame_count, is_image
-from fapr_fast.data.masks import parse_label
+from fapr_fast.data.plausible import require_plausible_masks
 from fapr_fast.data.predictions import with_peers, with_predictions
-from fapr_fast.data.table import read_table
+from fapr_fast.data.shades import parse_label
 
 log = logging.getLogger(__name__)
+
+
+class Cases(list[Case]):
+    """A list of cases, which also knows the masks in their folder that belong to none."""
+
+    unpaired_masks: tuple[Path, ...] = ()
 
 
 def read_cases(
     source: str | Path,
     *,
+    images: str | Iterable[str] = (),
+    masks: str | Iterable[str] = (),
+    column: Mapping[str, str | Iterable[str]] | None = None,
     label: int | str | Iterable[int | str] = (),
     predictions: str | Path | None = None,
     prediction_label: int | str | Iterable[int | str] = (),
+    prediction_split: str | None = None,
     skip: str | Path | Iterable[str | Path | None] = (),
+    unmasked: Literal["normal", "skip"] | None = None,
+    fill_outlines: bool = False,
+    stretch: bool = False,
+    transpose_masks: bool = False,
+    transpose_predictions: bool = False,
     mask_orientation: MaskOrientation | None = None,
     encoding: str = "utf-8",
 ) -> list[Case]:
-    """List the cases of a CSV, a data set's folder or one image file. Each frame of a loop is a case.
+    """List the cases of a table (CSV or .xlsx), a data set's folder or one image file. Each frame of a loop is a case.
 
+    images, masks: patterns such as "scan_{id}.png", where the files' names and contents leave a doubt.
+    column: a table's heading for each role, such as {"split": "Set"}. An empty heading means that it has none.
     label: the lesion's value or values, in masks that hold several.
-    predictions: a folder of another tool's masks or probabilities, paired by name.
+    predictions: a folder or pattern of another tool's masks or probabilities, paired by name.
     prediction_label: the lesion's value or values in predictions, where they are not `label`.
+    prediction_split: whose the predictions are, where the scans of several splits share their names.
     skip: further folders of predictions inside a data set's folder, which hold no scans or reference masks.
+    unmasked: whether scans without a mask are "normal", with no lesion, or are left out.
+    fill_outlines, stretch, transpose_masks, transpose_predictions: mend masks and predictions that were saved so.
     mask_orientation: whether masks and predictions lie on EXIF-rotated images as "displayed" or as "stored".
     encoding: the CSV's.
     """
     if mask_orientation not in (None, *get_args(MaskOrientation)):
         raise ValueError(f"mask_orientation is 'displayed' or 'stored', not {mask_orientation!r}")
+    if unmasked not in (None, "normal", "skip"):
+        raise ValueError(f"unmasked is 'normal' or 'skip', not {unmasked!r}")
     labels, own_labels = _labels(label), _labels(prediction_label)
-    source = Path(source).absolute()
-    if not source.exists():
-        raise FileNotFoundError(f"{source} does not exist")
-    if source.is_dir():
-        found, unpaired = read_folder(source, [predictions, *([skip] if isinstance(skip, str | Path) else skip)])
-        if unpaired:
-            log.warning("Left out, as masks that match no image: %s", listing(unpaired, limit=3))
-    elif is_image(source):
-        found = [Case("", source)]
-    elif source.suffix.lower() in (".csv", ".tsv", ".txt"):
-        found = read_table(source, encoding)
+    mends = Mends(fill_outlines, stretch, transpose_masks, transpose_predictions, unmasked == "normal")
+    path, patterns = Path(source).absolute(), (_texts(images), _texts(masks))
+    unpaired: list[Path] = []
+
+    def layout() -> Layout:
+        skipped = [predictions, *([skip] if isinstance(skip, str | Path) else skip)]
+        return read_folder(path if path.is_dir() else path.parent, skipped, *patterns)
+
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist")
+    if path.is_file() and path.suffix.lower() in table.SUFFIXES:
+        columns = {role.lower(): _texts(headings) for role, headings in (column or {}).items()}
+        found = table.read_table(path, encoding, columns, layout, any(patterns))
+    elif column:
+        raise ValueError(f"--column is for a table, and {path} is none")
+    elif path.is_dir():
+        found, unpaired, _ = layout()
+    elif not is_image(path):
+        raise ValueError(f"{path} is not a CSV or .xlsx table, a folder, or an image (PNG, JPEG, TIFF, DICOM, ...)")
+    elif any(patterns):
+        raise ValueError(f"--images and --masks are for a folder or a table, and {path} is one image")
     else:
-        raise ValueError(f"{source} is not a CSV, a folder, or an image (PNG, JPEG, TIFF, BMP, GIF, WebP or DICOM)")
-    if not found:
-        raise ValueError(f"{source} holds no images")
-    cases = [
+        found = [Case("", path)]
+    if unpaired:
+        log.warning("Left out, as masks that match no image: %s", listing(unpaired, limit=3))
+    named = [
         frame
         for case, name in zip(found, _names(found), strict=True)
+        if case.masks or unmasked != "skip"
         for frame in _frames(
-            replace(case, name=name, labels=labels, prediction_labels=own_labels, mask_orientation=mask_orientation)
+            replace(
+                case,
+                name=name,
+                labels=labels,
+                prediction_labels=own_labels,
+                mask_orientation=mask_orientation,
+                mends=mends,
+            )
         )
     ]
-    require_distinct_names(cases)
-    return with_peers(cases) if predictions is None else with_predictions(cases, predictions)
+    if not named:
+        raise ValueError(f"{path} holds no images" + (" with a mask" if found else ""))
+    require_distinct_names(named)
+    require_plausible_masks(named)
+    cases = Cases(with_peers(named) if predictions is None else with_predictions(named, predictions, prediction_split))
+    cases.unpaired_masks = tuple(unpaired)
+    return cases
+
+
+def _texts(given: str | Path | Iterable[str]) -> list[str]:
+    return [str(given)] if isinstance(given, str | Path) else list(map(str, given))
 
 
 def _labels(given: int | str | Iterable[int | str]) -> tuple[int, ...]:
@@ -79,7 +128,7 @@ def _stem(path: Path) -> str:
 
 def _names(cases: list[Case]) -> list[str]:
     """Each case's own name, or its image's stem, with folders in front where stems repeat."""
-    names = [case.name or _stem(case.image) for case in cases]
+    names = [case.name or printable(_stem(case.image)) for case in cases]
     namesakes = defaultdict(list)
     for index, case in enumerate(cases):
         if not case.name:
@@ -93,7 +142,7 @@ def _names(cases: list[Case]) -> list[str]:
         folders = [Path(os.path.normpath(cases[index].image.parent)) for index in indices]
         shared = os.path.commonpath(folders)
         for index, folder in zip(indices, folders, strict=True):
-            name = first = "_".join((*folder.relative_to(shared).parts, names[index]))
+            name = first = printable("_".join((*folder.relative_to(shared).parts, names[index])))
             copy = 1
             while name_key(name) in taken:
                 copy += 1

@@ -146,10 +146,49 @@ def test_a_cut_file_is_named(kept, save, save_dicom, scan):
             loaded(path)
 
 
-@pytest.mark.parametrize("name", ["x.tif", "x.gif"])
+@pytest.mark.parametrize("name", ["x.tif", "x.gif", "x.png", "x.webp"])
 def test_pages_are_frames_in_any_order(name, save, scan):
     for first in (0, 10):  # the second file replaces one that is still open
         frames = [scan(first + seed) for seed in range(3)]
-        cases = read_cases(save(name, frames[0], save_all=True, append_images=list(map(Image.fromarray, frames[1:]))))
+        rest = list(map(Image.fromarray, frames[1:]))
+        cases = read_cases(save(name, frames[0], save_all=True, append_images=rest, lossless=True))
         for index in (1, 2, 0, 0, 2):
             np.testing.assert_allclose(load_image(cases[index])[0], frames[index] / 255, atol=1e-6)
+
+
+def save_deep_colour(path, values):
+    """Pillow writes no 16-bit colour."""
+
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    header = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, 2, 0, 0, 0)
+    path.write_bytes(
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+    )
+    return path
+
+
+@pytest.mark.parametrize("bits", [8, 9, 12, 13, 16])
+def test_one_rule_scales_every_format(bits, tmp_path, save, save_dicom, scan):
+    grey = scan() / scan().max()
+    values = (grey * (2**bits - 1)).round().astype(np.uint16)
+    values[0, :5], grey[0, :5] = 65535, 1  # burnt-in text
+    colour = save_deep_colour(tmp_path / "colour.png", np.dstack([values] * 3))
+    for path in (save("x.png", values), save("x.tif", values), save_dicom("x.dcm", values, bits=16), colour):
+        np.testing.assert_allclose(loaded(path)[0, 0], grey, atol=2e-3)
+
+
+def test_a_loop_has_one_scale(save, save_dicom, scan):
+    frames = np.stack([scan() * np.uint16(2), scan() * np.uint16(16)])
+    pages = save("x.tif", frames[0], save_all=True, append_images=[Image.fromarray(frames[1])])
+    for path in (pages, save_dicom("x.dcm", frames, bits=16)):
+        np.testing.assert_allclose(loaded(path)[:, 0], frames / 4095, atol=1e-6)
+
+
+@pytest.mark.parametrize("frames", [2_000_000_000, 50_000, -1])
+def test_frames_that_a_file_cannot_hold_are_refused(frames, save_dicom, scan):
+    (case,) = read_cases(save_dicom("x.dcm", scan(), NumberOfFrames=frames))
+    with pytest.raises(ValueError, match=r"claims .* frames"):
+        load_image(case)

@@ -1,0 +1,101 @@
+"""What a few files show about all that were saved like them."""
+
+import enum
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from fapr_fast.data.files import alike
+from fapr_fast.data.frames import FILE_FAULTS
+from fapr_fast.data.shades import COLOUR, MAX_LABEL, flattened, map_values
+
+Item = TypeVar("Item")
+Kind = TypeVar("Kind", bound=Hashable)
+
+_SIDE = 96  # pixels, at least, of the copy that is looked at
+
+
+class Look(enum.IntEnum):
+    PICTURE = 0
+    DOUBTFUL = 1  # blank, unreadable, or like a mask but alone: a mask only if it belongs to a scan
+    MASK = 2
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """Up to `count` items, from the first to the last."""
+    return [items[row] for row in np.linspace(0, len(items) - 1, min(count, len(items)), dtype=int)]
+
+
+def looks(paths: Sequence[Path]) -> dict[Path, Look]:
+    """Whether each file holds a picture or a mask, judged by the smallest, the largest and two more of its pattern."""
+
+    def size(path: Path) -> int:
+        with suppress(OSError):
+            return path.stat().st_size
+        return 0
+
+    def votes(group: Sequence[Path]) -> list[bool]:
+        sample = map(_is_flat, spread(sorted(group, key=size), 4))
+        return [vote for vote in sample if vote is not None]
+
+    found: dict[Path, Look] = {}
+    for group in alike(paths):
+        flat = votes(group)
+        if all(flat) or not any(flat):
+            look = Look.PICTURE if False in flat else Look.MASK if flat[1:] else Look.DOUBTFUL
+            found |= dict.fromkeys(group, look)
+            continue
+        for part in alike(group, every_word=True):
+            flat = votes(part)
+            found |= dict.fromkeys(part, Look.DOUBTFUL if all(flat) else Look.PICTURE)
+    return {path: found[path] for path in paths}
+
+
+def _is_flat(path: Path) -> bool | None:
+    """Whether a file is made of flat areas, as masks are and scans are not. None if it is blank or unreadable."""
+    try:
+        values = map_values(path)
+    except FILE_FAULTS:
+        return None
+    if not values.min() < values.max():
+        return None
+    step = max(1, min(values.shape) // _SIDE)
+    values = values[::step, ::step]
+    if len(np.unique(values)) <= MAX_LABEL + 1 or flattened(values) is not None:
+        return True
+    # A probability map is flat too, but for a soft edge.
+    dark, bright = (np.mean(share) for share in (values < 0.1 * values.max(), values > 0.9 * values.max()))
+    return bool(values.max() < COLOUR and 1 - dark - bright < min(0.15, 2 * dark, 2 * bright))
+
+
+def one_truth(scans: Sequence[Mapping[Kind, Sequence[Path]]]) -> list[list[Path]]:
+    """Nothing if each scan's masks can be united; else the files of each kind that has a rival.
+
+    Two kinds can be united if they show the same shape, or if one marks further lesions: at most half of the scans have
+    it, and it lies apart from the other.
+    """
+    files: dict[Kind, list[Path]] = defaultdict(list)
+    for kinds in scans:
+        for kind, paths in kinds.items():
+            files[kind].append(paths[0])
+    for kinds in spread([kinds for kinds in scans if len(kinds) > 1], 8):
+        main, *others = sorted(kinds, key=lambda kind: -len(files[kind]))
+        with suppress(*FILE_FAULTS):  # reported when the case is loaded
+            first = _drawn(kinds[main][0])
+            for kind in others:
+                second = _drawn(kinds[kind][0])
+                both = np.count_nonzero(first & second) if first.shape == second.shape else -1
+                same = both >= 0.98 * max(first.sum(), second.sum())
+                further = 2 * len(files[kind]) <= len(scans) and 0 <= both <= 0.1 * min(first.sum(), second.sum())
+                if not same and not further:
+                    return [files[kind] for kind in (main, *others)]
+    return []
+
+
+def _drawn(path: Path) -> np.ndarray:
+    values = map_values(path)
+    return (values if (flat := flattened(values)) is None else flat) > 0

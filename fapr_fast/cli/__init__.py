@@ -1,6 +1,8 @@
 """The `fapr` command. Each module here parses one subcommand's arguments, and imports its job only to run it."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import sys
 from collections.abc import Iterable, Sequence
@@ -52,6 +54,7 @@ def build_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # or else Python spends a second on torch's objects as it exits
     args = build_parser().parse_args(argv)
     try:
         return args.run(args) or 0

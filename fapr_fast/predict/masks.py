@@ -7,16 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
+from torch import Tensor
 
 from fapr_fast.data import Case, overlay, spacing_of
 from fapr_fast.data.drawing import PREDICTED_COLOUR, REFERENCE_COLOUR
-from fapr_fast.data.frames import Spacing
+from fapr_fast.data.frames import Size, Spacing
 from fapr_fast.data.pictures import DISPLAYED_NOTE
 from fapr_fast.data.predictions import OVERLAY_FOLDER, PROBABILITY_FOLDER
 from fapr_fast.metrics import MASK_THRESHOLD
-from fapr_fast.predict.outlines import Outline
+from fapr_fast.predict.lesions import Lesions, bounding_box
 from fapr_fast.predict.review import Card, Review
 from fapr_fast.predict.scans import Failure, Scan, Segmented
 from fapr_fast.predict.summary import Finding
@@ -35,7 +37,7 @@ class Writer:
         if isinstance(segmented, Failure):
             return segmented, None
         scan = segmented.scan
-        base_probability, probability = _at_full_size(segmented)
+        base_probability, probability = _at_full_size(segmented, whole=self.probabilities)
         mask = probability >= MASK_THRESHOLD
         try:
             self._save(scan, mask, probability)
@@ -45,8 +47,8 @@ class Writer:
             cause = error.strerror if isinstance(error, OSError) else "its letters cannot be encoded"
             return Failure(scan.case, f"no file can bear its name ({cause}): give it another in a `case` column"), None
         change = 0.0 if base_probability is probability else 1 - _dice(base := base_probability >= MASK_THRESHOLD, mask)
-        outline, spacing, area = Outline(mask), self._spacing(scan.case), np.count_nonzero(mask)
-        truth = scan.truth.numpy()[0] if isinstance(scan.truth, torch.Tensor) else None
+        lesions, spacing, area = Lesions(mask), self._spacing(scan.case), np.count_nonzero(mask)
+        truth = scan.truth.numpy()[0] if isinstance(scan.truth, Tensor) else None
         finding = Finding(
             case=scan.case.name,
             confidence=segmented.confidence,
@@ -54,17 +56,17 @@ class Writer:
             routed=segmented.routed,
             cleared=segmented.cleared,
             flag=segmented.flag,
-            lesions=outline.lesions,
+            lesions=lesions.count,
             area_px=int(area),
             area_mm2=spacing and float(area * spacing[0] * spacing[1]),
-            longest_mm=spacing and outline.longest(spacing),
+            longest_mm=spacing and lesions.longest(spacing),
             dice=None if truth is None else _dice(mask, truth),
             normal=truth is not None and not truth.any(),
             unscored=scan.truth if isinstance(scan.truth, str) else "",
         )
         if self.review is None:
             return finding, None
-        return finding, self.review.card(finding, scan.inputs[0][0], Outline(base) if change else None, outline)
+        return finding, self.review.card(finding, scan.inputs[0][0], base if change else None, mask)
 
     def _spacing(self, case: Case) -> Spacing | None:
         """The frames of a loop share their file's."""
@@ -77,7 +79,7 @@ class Writer:
             levels = (probability * 65535).round().astype(np.uint16)
             pictures[self.folder / PROBABILITY_FOLDER] = Image.fromarray(levels)
         if scan.image is not None:
-            reference = {REFERENCE_COLOUR: scan.truth} if isinstance(scan.truth, torch.Tensor) else {}
+            reference = {REFERENCE_COLOUR: scan.truth} if isinstance(scan.truth, Tensor) else {}
             drawn = overlay(scan.image, reference | {PREDICTED_COLOUR: torch.from_numpy(mask)})
             pictures[self.folder / OVERLAY_FOLDER] = drawn
         notes = PngInfo()
@@ -89,16 +91,33 @@ class Writer:
                 picture.save(file, "PNG", compress_type=zlib.Z_RLE, pnginfo=notes)
 
 
-def _at_full_size(segmented: Segmented) -> tuple[np.ndarray, np.ndarray]:
-    """The base's probability and the final one, (H, W). They are one array where the repair changed nothing."""
+def _at_full_size(segmented: Segmented, whole: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The base's probability and the final one, (H, W). They are one array where the repair changed nothing.
+
+    Unless `whole`, the final one need only be right where it could reach the threshold.
+    """
     size, prediction = segmented.scan.header.size, segmented.scan.prediction
-    base = resize(segmented.before, size)[0] if prediction is None else prediction
+    base = (_resized(segmented.before, size) if prediction is None else prediction[0]).numpy()
     if torch.equal(segmented.before, segmented.after):
-        return (base[0].numpy(),) * 2
-    final = resize(segmented.after, size)[0]
-    if prediction is not None and prediction.shape[1:] != segmented.before.shape[2:]:
-        final = carry_over(prediction, resize(segmented.before, size)[0], final).clamp_(0, 1)
-    return base[0].numpy(), final[0].numpy()
+        return base, base
+    final = _resized(segmented.after, size).numpy()
+    if prediction is not None and size != segmented.before.shape[2:]:
+        # What is carried over is at most the sum of the two.
+        box = np.s_[:, :] if whole else bounding_box(base + final >= MASK_THRESHOLD)
+        before, after = _resized(segmented.before, size)[box], torch.from_numpy(final[box])
+        final[box] = carry_over(prediction[0][box], before, after).clamp_(0, 1).numpy()
+    return base, final
+
+
+def _resized(maps: Tensor, size: Size) -> Tensor:
+    """`resize` of one map, to (H, W). Given one axis at a time, torch runs along the other in vectors."""
+    if maps.shape[2] >= size[0] or maps.shape[3] >= size[1]:
+        return resize(maps, size)[0, 0]
+    plane = maps[0, 0]
+    for side in reversed(size):
+        as_channels = plane.T.contiguous()[None, :, None].permute(0, 3, 1, 2)
+        plane = F.interpolate(as_channels, (side, 1), mode="bilinear")[0, :, :, 0].T
+    return plane
 
 
 def _dice(first: np.ndarray, second: np.ndarray) -> float:

@@ -115,16 +115,20 @@ def test_awkward_file_names_cost_at_most_their_own_masks(run, tmp_path, save, sc
 
 def test_saved_predictions_of_any_size_give_what_the_model_gives(masks_only_run, tmp_path, save, scan):
     model = fapr.load(masks_only_run)
-    model.refine = lambda images, output: Refined((output.probability, (output.probability + images) / 2))
+    model.refine = lambda images, output: Refined(
+        (output.probability, 0.6 * output.probability.roll(3, 3) + 0.1 * images)
+    )
     for seed, shape in enumerate([(48, 64), (32, 32), (20, 90)]):
         save(f"in/{seed}.png", scan(seed, shape))
-        save(f"theirs/{seed}.png", scan(seed + 5, shape) > 90)
+        save(f"theirs/{seed}.png", np.pad(scan(seed)[:8, :12] > 60, [(5, shape[0] - 13), (9, shape[1] - 21)]))
     cases = read_cases(tmp_path / "in", predictions=tmp_path / "theirs")
     predict(model, cases, tmp_path / "out", probabilities=True)
+    predict(model, cases, tmp_path / "masks")
     for case in cases:
         expected = model(load_image(case)[None], load_prediction(case)[None]).probability[0]
         kept = load_prediction(tmp_path / f"out/probabilities/{case.name}.png")
         torch.testing.assert_close(kept, expected, atol=1e-4, rtol=0)
+        assert np.array_equal(np.asarray(Image.open(tmp_path / f"masks/{case.name}.png")) > 0, expected[0] >= 0.5)
 
 
 def test_options_that_cannot_apply_are_refused(run, dark_model, tmp_path, save, scan, cli):

@@ -13,6 +13,7 @@ from scipy.spatial.distance import pdist
 
 from fapr_fast.data import Case, read_cases, with_predictions
 from fapr_fast.predict import predict, review
+from fapr_fast.predict.lesions import Lesions
 from fapr_fast.predict.outlines import Outline
 from fapr_fast.predict.summary import Finding, Summary
 from fapr_fast.repair.result import Refined
@@ -98,15 +99,15 @@ def test_names_stay_text_and_the_page_needs_no_other_file(dark_model, tmp_path, 
 @pytest.mark.parametrize("seed", range(20))
 def test_lesions_and_their_length_agree_with_scipy(seed):
     random = np.random.default_rng(seed)
-    mask = ndimage.uniform_filter(random.random((14, 17)), seed % 4 + 1) > 0.52
+    mask = ndimage.uniform_filter(random.random((24, 37)), seed % 4 + 1) > 0.52
     labels, count = ndimage.label(mask, np.ones((3, 3)))
     spacing = random.uniform(0.1, 1, 2)
     # Across the midpoints of the pixels' sides.
     sides = np.array([[0.5, 0], [-0.5, 0], [0, 0.5], [0, -0.5]])
     points = ((np.argwhere(labels == label + 1)[:, None] + sides).reshape(-1, 2) for label in range(count))
     longest = max((pdist(own * spacing).max() for own in points), default=0)
-    assert Outline(mask).lesions == count
-    assert Outline(mask).longest(tuple(spacing)) == pytest.approx(longest, rel=3e-3)
+    assert Lesions(mask).count == count
+    assert Lesions(mask).longest(tuple(spacing)) == pytest.approx(longest, rel=4e-4)
 
 
 def test_the_drawn_outline_lies_on_the_mask():
@@ -125,10 +126,10 @@ def test_a_full_page_keeps_the_least_trusted(tmp_path, lesion, monkeypatch):
     for number in torch.randperm(300).tolist():
         finding = Finding(str(number), number / 300, 0, True, False, "", 1, 200, None, None, None, False, "")
         summary.add(finding)
-        page.add(page.card(finding, image, None, Outline(lesion)))
+        page.add(page.card(finding, image, None, lesion))
     page.write(tmp_path / "review.html", summary)
     parsed = Page(tmp_path / "review.html")
     assert 10 < len(parsed.names) < 300 and parsed.names == [str(number) for number in range(len(parsed.names))]
-    assert len(parsed.addresses[1]) > 5 * len(parsed.addresses[2])
+    assert [len(address) > 20_000 for address in parsed.addresses] == [True] * 2
     assert (tmp_path / "review.html").stat().st_size < 110_000
     assert f"room for the {len(parsed.names)} least" in (tmp_path / "review.html").read_text()

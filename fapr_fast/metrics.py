@@ -62,22 +62,22 @@ def dice(prediction: Tensor, truth: Tensor) -> Tensor:
     return overlap(prediction, truth).dice
 
 
-def score_case(prediction: ArrayLike, truth: ArrayLike) -> CaseScores:
+def score_case(prediction: ArrayLike, truth: ArrayLike, spacing: tuple[float, float] = (1, 1)) -> CaseScores:
     """Every score of one pair of (H,W) masks.
 
-    HD95 is the larger of the two directed 95th percentiles between the outlines, in pixels. Where only one mask is
-    empty it is the image's diagonal. A lesion is an 8-connected component: missed if no predicted pixel touches it,
-    invented if it touches no true pixel.
+    HD95 is the larger of the two directed 95th percentiles between the outlines, in pixels, or in the unit of a
+    `spacing` between rows and between columns. Where only one mask is empty it is the image's diagonal. A lesion is an
+    8-connected component: missed if no predicted pixel touches it, invented if it touches no true pixel.
     """
     prediction, truth = _one_mask(prediction, "prediction"), _one_mask(truth, "truth")
     _require_same_shape(prediction, truth)
-    diagonal = math.hypot(*truth.shape)
+    diagonal = math.hypot(*np.multiply(truth.shape, spacing))
     box = _bounding_box(prediction | truth)
     prediction, truth = prediction[box], truth[box]
     shared = prediction & truth
     shared_pixels, predicted_pixels, true_pixels = (int(np.count_nonzero(m)) for m in (shared, prediction, truth))
     if predicted_pixels and true_pixels:
-        hd95 = _hd95(_outline(prediction), _outline(truth))
+        hd95 = _hd95(_outline(prediction) * spacing, _outline(truth) * spacing)
     else:
         hd95 = diagonal if predicted_pixels or true_pixels else 0.0
     lesions, missed = _components_and_untouched(truth, shared)
@@ -203,9 +203,9 @@ def _outline(mask: NDArray[np.bool_]) -> NDArray[np.intp]:
     return np.stack(np.divmod(np.flatnonzero(edge), mask.shape[1]), axis=1)
 
 
-def _hd95(first: NDArray[np.intp], second: NDArray[np.intp]) -> float:
+def _hd95(first: NDArray[Any], second: NDArray[Any]) -> float:
     # Searching between two outlines costs their length; a distance transform costs the area around them.
-    def directed(source: NDArray[np.intp], target: NDArray[np.intp]) -> float:
+    def directed(source: NDArray[Any], target: NDArray[Any]) -> float:
         distances, _ = scipy.spatial.KDTree(target, leafsize=32, balanced_tree=False).query(source)
         # The same value as np.quantile, whose overhead exceeds the search.
         return float(np.interp(0.95 * (len(distances) - 1), np.arange(len(distances)), np.sort(distances)))

@@ -7,6 +7,7 @@ require("jinja2")
 
 # ruff: noqa: E402
 from fapr_fast.audit.change import outcomes, paired_change
+from fapr_fast.audit.confidence import risk_coverage
 from fapr_fast.audit.definition import ErrorRule, failure_modes
 from fapr_fast.audit.edits import controlled_edit, fill_from_around
 from fapr_fast.audit.evidence import Evidence, findings, grade_subgroups
@@ -43,6 +44,7 @@ __all__ = [
     "read_review",
     "recovery",
     "review_probabilities",
+    "risk_coverage",
     "score_cases",
     "weighted_estimate",
 ]

@@ -1,7 +1,7 @@
 """The page's charts, as SVG. They hold no text of the user's."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -48,6 +48,19 @@ def loss_by_harm(rates: Mapping[str, Mapping[str, float]], tie: float | None) ->
         axes.axvline(tie, color="#c8440a", linewidth=1, label="break-even")
     axes.set(xlabel="Harm of a miss, in invented lesions", ylabel="Loss per 100 cases", xlim=harms)
     axes.legend(frameon=False)
+    return _svg(figure)
+
+
+def risk_by_coverage(curve: Sequence[Mapping[str, float]]) -> bytes:
+    figure = Figure((4.2, 2.7), layout="constrained")
+    axes, overall = figure.subplots(), 100 * curve[-1]["risk"]
+    coverage, risk = (100 * np.array([point[name] for point in curve]) for name in ("coverage", "risk"))
+    axes.axhline(overall, label="in random order", **_SYSTEM_STYLES["before"])
+    grid = np.linspace(1, 100, 100)
+    axes.plot(grid, 100 * np.maximum(0, 1 - (100 - overall) / grid), ":", color="#4a4f57", label="at best")
+    axes.plot(coverage, risk, label="by confidence", marker=".", markersize=2, **_SYSTEM_STYLES["after"])
+    axes.set(xlabel="Coverage: masks kept (%)", ylabel="Risk: errors among them (%)", xlim=(0, 100))
+    figure.legend(frameon=False, loc="outside upper center", ncols=3, fontsize="small", columnspacing=1)
     return _svg(figure)
 
 

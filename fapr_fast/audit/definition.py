@@ -7,7 +7,9 @@ import pandas as pd
 
 from fapr_fast.metrics import GROSS_MISS_DICE, HARD_DICE
 
-METRIC_NAMES = {"dice": "Dice", "iou": "IoU", "precision": "precision", "recall": "recall", "hd95": "HD95"}
+DISTANCE_UNITS = {"hd95": "pixels", "hd95_mm": "mm"}
+METRIC_NAMES = {"dice": "Dice", "iou": "IoU", "precision": "precision", "recall": "recall"}
+METRIC_NAMES |= dict.fromkeys(DISTANCE_UNITS, "HD95")
 # A mask is under- or over-segmented when one kind of wrong pixel outnumbers the other by this factor.
 ONE_SIDED = 2
 
@@ -32,16 +34,21 @@ class ErrorRule:
             raise ValueError(f"unit must be image or group, not {self.unit!r}")
         if self.metric == "hd95" and not 1 <= self.threshold < np.inf:
             raise ValueError(f"an HD95 threshold is in pixels, 1 or more, not {self.threshold}")
-        if self.metric != "hd95" and not 0 < self.threshold <= 1:
+        if self.metric == "hd95_mm" and not 0 < self.threshold < np.inf:
+            raise ValueError(f"an HD95 threshold in mm is above 0, not {self.threshold}")
+        if self.metric not in DISTANCE_UNITS and not 0 < self.threshold <= 1:
             raise ValueError(f"a {self.metric} threshold is above 0 and at most 1, not {self.threshold}")
 
     def __str__(self) -> str:
-        limit = f"> {self.threshold:g} pixels" if self.metric == "hd95" else f"< {self.threshold:g}"
+        unit = DISTANCE_UNITS.get(self.metric)
+        limit = f"> {self.threshold:g} {unit}" if unit else f"< {self.threshold:g}"
         return f"{METRIC_NAMES[self.metric]} {limit}"
 
     def errors(self, scores: pd.DataFrame) -> pd.Series:
         value = scores[self.metric]
-        beyond = value > self.threshold if self.metric == "hd95" else value < self.threshold
+        if unknown := (value.isna() & (scores.true_area > 0)).sum():
+            raise ValueError(f"the rule {self} needs the spacing of every lesion scan, and {unknown} have none")
+        beyond = value > self.threshold if self.metric in DISTANCE_UNITS else value < self.threshold
         only_one_is_empty = (scores.true_area > 0) != (scores.predicted_area > 0)
         return (beyond & (scores.true_area > 0)) | only_one_is_empty | scores.missing
 

@@ -27,10 +27,14 @@ def render(summary: Json, scores: Scores, systems: Mapping[str, Sequence[Case]],
     environment.filters |= {"number": _number, "points": _points, "data_uri": _data_uri, "brief": _brief}
     units = scores.by_group() if questions.rule.unit == "group" else scores
     lesions, severity = units.where(~units.cases.normal), summary["severity"]
+    roles = summary["lesions"]["confidence"]["roles"] if len(lesions) and summary["lesions"]["confidence"] else {}
+    charted = scores.unseen if scores.unseen in roles else "all"
     return environment.get_template("report.html").render(
         summary,
         paired="after" in systems,
         distribution=charts.distribution(lesions, questions.rule) if len(lesions) else None,
+        charted=charted,
+        risk_by_coverage=charts.risk_by_coverage(roles[charted]["curve"]) if roles else None,
         loss_by_harm=charts.loss_by_harm(severity["rates"], severity["break_even"]),
         galleries=_galleries(scores, systems, questions),
         colours={"truth": REFERENCE_COLOUR, "prediction": PREDICTED_COLOUR},

@@ -5,11 +5,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from tqdm import tqdm
 
-from fapr_fast.data import Case, load_prediction, load_truth
+from fapr_fast.audit.confidence import saved_confidence
+from fapr_fast.data import Case, load_prediction, load_truth, spacing_of
 from fapr_fast.data.parallel import map_ahead
 from fapr_fast.metrics import MASK_THRESHOLD, score_case
 
@@ -25,6 +27,12 @@ class Scores:
     metadata: pd.DataFrame  # text
     systems: dict[str, pd.DataFrame]  # "before", and perhaps "after"
     steps: dict[str, pd.DataFrame] = field(default_factory=dict)  # a run's masks, from its base's to its last
+    training_known: bool = False  # `development` marks every case that shaped the base, and any repair
+
+    @property
+    def unseen(self) -> str:
+        """What the cases outside development may be called."""
+        return "held out" if self.training_known else "test"
 
     def __len__(self) -> int:
         return len(self.cases)
@@ -49,7 +57,7 @@ class Scores:
 
     def _mapped(self, change: Callable[[pd.DataFrame], pd.DataFrame]) -> "Scores":
         systems, steps = ({name: change(t) for name, t in tables.items()} for tables in (self.systems, self.steps))
-        return Scores(change(self.cases), change(self.metadata), systems, steps)
+        return replace(self, cases=change(self.cases), metadata=change(self.metadata), systems=systems, steps=steps)
 
 
 def score_cases(
@@ -68,12 +76,15 @@ def score_cases(
             raise ValueError(f"no case has a prediction in `{name}`: expected files such as {cases[0].file_stem}.png")
 
     def score(versions: Sequence[Case]) -> list[dict[str, Any]]:
-        truth = load_truth(versions[0])
-        return [score_row(predicted_mask(case, truth), truth) for case in versions]
+        truth, spacing = load_truth(versions[0]), spacing_of(versions[0])
+        return [score_row(predicted_mask(case, truth), truth, spacing) for case in versions]
 
     scored = map_ahead(score, zip(*systems.values(), strict=True))
     rows = list(tqdm(scored, "scoring", len(cases), leave=False, disable=None if progress else True))
-    tables = {name: pd.DataFrame([row[index] for row in rows]) for index, name in enumerate(systems)}
+    tables = {
+        name: pd.DataFrame([row[index] for row in rows]).assign(confidence=saved_confidence(paired))
+        for index, (name, paired) in enumerate(systems.items())
+    }
     used = development_groups(cases, development)
     table = pd.DataFrame(
         [
@@ -100,11 +111,16 @@ def predicted_mask(case: Case, truth: torch.Tensor) -> torch.Tensor | None:
     return load_prediction(case, (truth.shape[1], truth.shape[2])) >= MASK_THRESHOLD
 
 
-def score_row(mask: torch.Tensor | None, truth: torch.Tensor) -> dict[str, Any]:
+def score_row(
+    mask: torch.Tensor | None, truth: torch.Tensor, spacing: tuple[float, float] | None = None
+) -> dict[str, Any]:
     """Scores of (1, H, W) masks. A missing one gets the worst, even on a normal scan, so that it stays in the mean."""
-    row: dict[str, Any] = score_case((torch.zeros_like(truth) if mask is None else mask)[0], truth[0])._asdict()
+    drawn = torch.zeros_like(truth) if mask is None else mask
+    row: dict[str, Any] = score_case(drawn[0], truth[0])._asdict()
+    row["hd95_mm"] = score_case(drawn[0], truth[0], spacing).hd95 if spacing else math.nan
     if mask is None:
         row |= dict.fromkeys(("dice", "iou", "precision", "recall"), 0.0)
         row["hd95"] = math.hypot(*truth.shape[1:])
+        row["hd95_mm"] = math.hypot(*np.multiply(truth.shape[1:], spacing or math.nan))
     areas = {f"{kind}_area": row.pop(f"{kind}_pixels") / truth.numel() for kind in ("true", "predicted")}
     return row | areas | {"missing": mask is None}

@@ -19,7 +19,8 @@ def case_table(scores: Scores, rule: ErrorRule) -> pd.DataFrame:
         table["outcome"] = outcomes(rule.errors(before), rule.errors(after[0]))
     for name, system in scores.systems.items():
         judged = system.assign(error=rule.errors(system), failure_mode=failure_modes(system, rule))
-        table = table.join(judged.drop(columns=["dice", "lesions", "true_area"]).add_suffix(f"_{name}"))
+        known = judged.drop(columns=["dice", "lesions", "true_area"]).dropna(axis=1, how="all")
+        table = table.join(known.add_suffix(f"_{name}"))
     for name, step in scores.steps.items():
         table[f"dice_{name}".replace(" ", "_").replace("-", "_")] = step.dice
     return table.merge(scores.metadata, left_index=True, right_index=True, suffixes=(None, "_metadata"))

@@ -11,17 +11,19 @@ import pandas as pd
 
 from fapr_fast.audit import features
 from fapr_fast.audit.change import PairedChange, paired_change
+from fapr_fast.audit.confidence import risk_coverage
 from fapr_fast.audit.definition import ErrorRule, failure_modes
 from fapr_fast.audit.evidence import Evidence, grade_subgroups
 from fapr_fast.audit.pathways import MASK_STAGES, mask_stages, pathway, recovery
 from fapr_fast.audit.rates import error_rate
 from fapr_fast.audit.scores import Scores
 from fapr_fast.audit.severity import ErrorRates, break_even, priorities
-from fapr_fast.audit.steps import BASE, ROLLBACK
+from fapr_fast.audit.steps import BASE, ROLLBACK, last_step
 from fapr_fast.audit.verdict import verdict
 from fapr_fast.metrics import paired_interval
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+COVERAGES = (1, 0.9, 0.75, 0.5)
 Json = dict[str, Any]
 
 
@@ -64,6 +66,7 @@ def summarise(images: Scores, questions: Questions) -> Json:
             "normal": len(normal),
             "development_images": images.cases.development.sum(),
         },
+        "unseen": scores.unseen,
         "missing": {name: images.cases.case[table.missing].tolist() for name, table in images.systems.items()},
         "lesions": _lesions(lesions, questions) if len(lesions) else None,
         "normal": {name: _normal(part, questions) for name, part in _by_role(normal).items()},
@@ -90,7 +93,7 @@ def _by_role(scores: Scores) -> dict[str, Scores]:
     development = scores.cases.development
     if development.all() or not development.any():
         return {"all": scores} if len(scores) else {}
-    return {"all": scores, "held out": scores.where(~development), "development": scores.where(development)}
+    return {"all": scores, scores.unseen: scores.where(~development), "development": scores.where(development)}
 
 
 def _lesions(scores: Scores, questions: Questions) -> Json:
@@ -110,6 +113,7 @@ def _lesions(scores: Scores, questions: Questions) -> Json:
             for kind, members in strata.items()
         },
         **_subgroups(scores, questions),
+        "confidence": _confidence(scores, questions.rule),
         "pathway": {name: pathway(passes) for name, passes in stages.items()},
         "recovery": recovery(*stages.values()) if after else None,
         "branches": _branches(scores, questions) if scores.steps else None,
@@ -120,9 +124,11 @@ def _lesions(scores: Scores, questions: Questions) -> Json:
 
 def _system(table: pd.DataFrame, groups: pd.Series, questions: Questions) -> Json:
     return {
-        **table[["dice", "iou", "precision", "recall", "hd95"]].mean(),
+        **table[["dice", "iou", "precision", "recall", "hd95", "hd95_mm"]].mean(),
         **table[["lesions", "missed", "invented"]].sum(),
         "median_hd95": table.hd95.median(),
+        "median_hd95_mm": table.hd95_mm.dropna().median(),
+        "with_spacing": table.hd95_mm.count(),
         "error_rate": error_rate(questions.rule.errors(table), groups, questions.seed),
         "failure_modes": failure_modes(table, questions.rule).value_counts().to_dict(),
     }
@@ -173,10 +179,28 @@ def _stages(scores: Scores, table: pd.DataFrame, questions: Questions) -> dict[s
 
 
 def _branches(scores: Scores, questions: Questions) -> Json:
-    names = list(scores.steps)
-    ends = BASE, names[names.index(ROLLBACK) - 1], ROLLBACK
-    base, repaired, kept = (_stages(scores, scores.steps[name], questions) for name in ends)
-    return {"repair": recovery(base, repaired), ROLLBACK: recovery(repaired, kept)}
+    ends = scores.steps[BASE], last_step(scores, without=[ROLLBACK]), last_step(scores)
+    base, repaired, kept = (_stages(scores, table, questions) for table in ends)
+    rollback = {ROLLBACK: recovery(repaired, kept)} if ROLLBACK in scores.steps else {}
+    return {"repair": recovery(base, repaired), **rollback}
+
+
+def _confidence(scores: Scores, rule: ErrorRule) -> Json | None:
+    """Of the latest masks, or else of the run's, or else of the earlier ones: the first that has a confidence."""
+    *earlier, latest = scores.systems.items()
+    candidates = [latest, *([("run", last_step(scores))] if scores.steps else []), *earlier]
+    name, table = next(((name, table) for name, table in candidates if table.confidence.count()), (None, None))
+    if table is None:
+        return None
+
+    def judged(own: pd.DataFrame) -> Json:
+        found = risk_coverage(own.confidence, rule.errors(own))
+        means = {"mean_confidence": own.confidence.mean(), "mean_dice": own.dice.mean()}
+        return found._asdict() | means | {"kept": list(dict.fromkeys(map(found.keeping, COVERAGES)))}
+
+    rated = scores.where(table.confidence.notna())
+    roles = {role: judged(table.loc[part.cases.index]) for role, part in _by_role(rated).items()}
+    return {"masks": name, "without": len(scores) - len(rated), "roles": roles}
 
 
 def _steps(scores: Scores, questions: Questions) -> list[Json]:

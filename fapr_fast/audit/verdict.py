@@ -6,6 +6,7 @@ from fapr_fast.audit.definition import ErrorRule
 from fapr_fast.audit.scores import Scores
 from fapr_fast.metrics import MIN_GROUPS, Interval, paired_interval
 
+_TEST = "test "
 _OPENINGS = {
     "better": "The masks are better after than before",
     "worse": "The masks are worse after than before",
@@ -26,12 +27,12 @@ class Verdict(NamedTuple):
 
 
 def verdict(scores: Scores, rule: ErrorRule, seed: int) -> Verdict:
-    """From the held-out lesion scans where there are any, since development cases flatter a model."""
+    """Development cases flatter a model, so they count only where there are no other lesion scans."""
     lesions = scores.where(~scores.cases.normal)
     caveats = _normal_scans(scores.where(scores.cases.normal), rule)
     if not len(lesions):
         return Verdict("no lesions", "No case has a lesion, so there is no lesion Dice to report.", caveats, 0, 0, None)
-    judged, kind = _held_out(lesions)
+    judged, kind = _outside_development(lesions)
     population = f"{len(judged):,} {kind}{_plural('lesion ' + _unit(rule), len(judged))}"
     groups, dice = judged.cases.group.nunique(), _dice(judged, seed)
     before = 100 * judged.systems["before"].dice.mean()
@@ -52,17 +53,21 @@ def verdict(scores: Scores, rule: ErrorRule, seed: int) -> Verdict:
             f"{_OPENINGS[conclusion]}: mean Dice goes from {before:.1f} to {after:.1f} on {population}, "
             f"a change of {_points(dice)}."
         )
+    if kind == _TEST:
+        caveats.append("The training cases of these masks' models are not all on record, and may include these scans.")
     for name, table in scores.systems.items():
         if count := table.missing.sum():
             caveats.insert(0, f'Missing predictions in "{name}": {count:,} of {len(scores):,}. Each scores 0.')
     return Verdict(conclusion, sentence, caveats, len(judged), groups, dice)
 
 
-def _held_out(scores: Scores) -> tuple[Scores, str]:
+def _outside_development(scores: Scores) -> tuple[Scores, str]:
     development = scores.cases.development
     if development.all():
         return scores, "development "
-    return scores.where(~development), "held-out " if development.any() or scores.cases.split.any() else ""
+    if scores.training_known:
+        return scores.where(~development), "held-out "
+    return scores.where(~development), _TEST if development.any() or scores.cases.split.any() else ""
 
 
 def _dice(scores: Scores, seed: int) -> Interval:
@@ -81,7 +86,7 @@ def _conclusion(scores: Scores, change: Interval) -> str:
 def _normal_scans(normal: Scores, rule: ErrorRule) -> list[str]:
     if not len(normal):
         return []
-    judged, kind = _held_out(normal)
+    judged, kind = _outside_development(normal)
     drawn = [f"{(table.predicted_area > 0).sum():,}" for table in judged.systems.values()]
     population = f"{len(judged):,} {kind}{_plural('normal ' + _unit(rule), len(judged))}"
     return [

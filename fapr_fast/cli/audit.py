@@ -18,7 +18,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--run", type=Path, dest="run_folder", metavar="RUN", help="add each step's part, and mark development cases"
     )
-    parser.add_argument("--base", help="the run's base, where that is your own code")
+    parser.add_argument("--base", help="the run's base if it is your own code, or a folder from train-base")
     parser.add_argument(
         "--by", action="extend", nargs="+", default=[], metavar="COLUMN", help="subgroups (default: all that suit)"
     )
@@ -39,7 +39,9 @@ def add_case_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("cases", type=Path, metavar="CASES", help="a CSV or a data set's folder")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
     parser.add_argument("--split", choices=("train", "val", "test"), help="only these cases")
-    parser.add_argument("--metric", choices=("dice", "iou", "precision", "recall", "hd95"), help="default: dice")
+    parser.add_argument(
+        "--metric", choices=("dice", "iou", "precision", "recall", "hd95", "hd95_mm"), help="default: dice"
+    )
     parser.add_argument("--threshold", type=float, help="an error is below this, or above for hd95 (default: 0.7)")
     parser.add_argument("--seed", type=int, default=0)
     add_reading_options(parser)
@@ -49,6 +51,8 @@ def rule_from(args: argparse.Namespace) -> "ErrorRule":
     from fapr_fast.audit import ErrorRule
 
     given = {name: getattr(args, name, None) for name in ("metric", "threshold", "unit", "reference")}
+    if args.metric == "hd95_mm" and args.threshold is None:
+        raise ValueError("--metric hd95_mm needs a --threshold in millimetres")
     return ErrorRule(**{name: value for name, value in given.items() if value is not None})
 
 

@@ -46,6 +46,7 @@ class Method(nn.Module):
 
     name: ClassVar[str]
     reads_features: ClassVar[bool] = True
+    has_rollback: ClassVar[bool] = False
     optional_route: ClassVar[Route | None] = None
     like: Tensor  # follows `.to()`, so that it has the model's dtype and device
 

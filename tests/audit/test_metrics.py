@@ -91,6 +91,17 @@ def test_scores_match_monai():
     torch.testing.assert_close(torch.stack(metrics.overlap(prediction, truth), dim=1), per_case[:, :4])
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_hd95_in_millimetres_agrees_with_a_distance_transform(seed):
+    random = np.random.default_rng(seed)
+    masks, spacing = scipy.ndimage.gaussian_filter(random.normal(size=(2, 30, 40)), (0, 3, 3)) > 0.05, (0.1, 0.35)
+    outlines = [mask & ~scipy.ndimage.binary_erosion(mask) for mask in masks]
+    distances = [scipy.ndimage.distance_transform_edt(~outline, spacing) for outline in outlines[::-1]]
+    expected = max(np.quantile(distance[outline], 0.95) for distance, outline in zip(distances, outlines, strict=True))
+    assert metrics.score_case(*masks, spacing).hd95 == pytest.approx(expected)
+    assert metrics.score_case(masks[0], np.zeros((30, 40)), spacing).hd95 == pytest.approx(math.hypot(3, 14))
+
+
 def test_interval_agrees_with_students_on_normal_data():
     values = np.random.default_rng(0).normal(size=25)
     expected = scipy.stats.ttest_1samp(values, 0).confidence_interval()

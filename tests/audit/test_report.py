@@ -205,7 +205,7 @@ def test_a_run_on_own_code_marks_its_cases_without_that_code_and_shows_steps_wit
     assert (alone["counts"]["development_images"], alone["lesions"]["steps"]) == (1, {})
     assert "--base" in alone["verdict"]["caveats"][-1]
     whole = audit.audit(cases, out=tmp_path / "whole", run=tmp_path / "run", base=base)
-    assert [step["step"] for step in whole["lesions"]["steps"]["all"]] == ["step 1", "rollback"]
+    assert [step["step"] for step in whole["lesions"]["steps"]["all"]] == ["step 1"]
     assert whole["run"]["differs"] == {"before": 2}
 
 
@@ -221,10 +221,76 @@ def test_a_training_folder_is_development_data(write_study, tmp_path, train, tes
             shutil.copy(mask, folder)
     cases = fapr.read_cases(tmp_path / "set", predictions=before)
     summary = summarise(audit.score_cases({"before": cases}), Questions())
-    assert re.search(r"Dice is 0\.0 .* on 1 held-out lesion scan", summary["verdict"]["sentence"])
+    assert re.search(r"Dice is 0\.0 .* on 1 test lesion scan", summary["verdict"]["sentence"])
     assert summary["counts"]["development_images"] == 2
     assert [case.name for case in in_split(cases, "train", None)] == ["c000", "c001"]
 
 
 def test_scans_without_a_split_beside_a_test_set_are_not_held_out(summary_of):
-    assert "on 1 held-out lesion scan" in summary_of([{}, {}, {"split": "test"}])["verdict"]["sentence"]
+    assert "on 1 test lesion scan" in summary_of([{}, {}, {"split": "test"}])["verdict"]["sentence"]
+
+
+@pytest.fixture(scope="module")
+def recorded(write_study, tmp_path_factory):
+    """Cases without splits, a base whose record says that it trained on the first two, and a run on that base."""
+    folder = tmp_path_factory.mktemp("recorded")
+    source, before, after = write_study(folder, [{}] * 5)
+    (folder / "base").mkdir()
+    fapr.bases.save_network(fapr.bases.build_network("ukan", widths=(8, 8, 8)), folder / "base", size=32)
+    splits = {"c000": "train", "c001": "val", "c002": "test"}
+    (folder / "base/training.json").write_text(json.dumps({"cases": splits}))
+    model, fitted_on = fapr.baselines.Threshold(fapr.bases.open_base(folder / "base")), fapr.read_cases(source)[2]
+    runs.save(model, folder / "older run", [replace(fitted_on, split="val")])
+    runs.save(model, folder / "run", [replace(fitted_on, split="val")], base_cases={"c000": "train", "c001": "val"})
+    return folder, source, before, after
+
+
+@pytest.mark.parametrize(
+    ("given", "population"),
+    [
+        ({"run": "run", "after": "after"}, "2 held-out"),
+        ({"run": "older run", "after": "after"}, "4 test"),
+        ({"run": "older run", "base": "base", "after": "after"}, "2 held-out"),
+        ({"base": "base"}, "3 held-out"),
+        ({"base": "base", "after": "after"}, "3 test"),
+    ],
+)
+def test_cases_are_held_out_only_where_all_training_is_on_record(recorded, tmp_path, given, population):
+    folder, source, before, _ = recorded
+    summary = audit.audit(source, before, out=tmp_path / "out", **{name: folder / at for name, at in given.items()})
+    assert f"on {population} lesion scans" in summary["verdict"]["sentence"]
+    for file in ("report.html", "summary.json"):
+        assert bool(re.search("held.out", (tmp_path / "out" / file).read_text("utf-8"))) == ("held" in population)
+    assert any("not all on record" in caveat for caveat in summary["verdict"]["caveats"]) == ("test" in population)
+
+
+def test_a_base_that_cannot_mark_these_cases_is_refused(recorded, tmp_path):
+    folder, source, before, _ = recorded
+    renamed = [replace(case, name=f"x{case.name}") for case in fapr.read_cases(source, predictions=before)]
+    with pytest.raises(ValueError, match="no record of these"):
+        audit.audit(renamed, out=tmp_path / "out", base=folder / "base")
+
+
+def test_the_reader_shows_its_vote_and_no_stage_of_the_specialists(write_study, tmp_path):
+    source, before, _ = write_study(tmp_path, [{}, {"before": HALF}, {"before": None}])
+    model = fapr.FAPR(fapr.bases.open_base("predictions", size=32), reader={"side": 56, "depth": 1, "width": 64})
+    runs.save(model, tmp_path / "run")
+    lesions = audit.audit(source, before, out=tmp_path / "out", run=tmp_path / "run")["lesions"]
+    assert [step["step"] for step in lesions["steps"]["all"]] == list(model.step_names())
+    assert "vote" in model.step_names()[0] and list(lesions["branches"]) == ["repair"]
+    assert (lesions["confidence"]["masks"], lesions["confidence"]["without"]) == ("run", 1)
+
+
+def test_hd95_is_in_millimetres_only_where_the_spacing_is_known(write_study, tmp_path, capsys):
+    rows = [{"before": HALF, "spacing": "0.2 x 0.9"}, {"before": None, "spacing": "0.75 x 1"}, {"before": HALF}]
+    source, before, _ = write_study(tmp_path, rows)
+    system = audit.audit(source, before, out=tmp_path / "out")["lesions"]["systems"]["before"]
+    assert (system["with_spacing"], system["hd95_mm"]) == (2, pytest.approx((5 * 0.2 + 40) / 2))
+    assert system["hd95"] == pytest.approx((5 + 32 * 2**0.5 + 5) / 3)
+    assert [row["hd95_mm_before"] for row in sheet(tmp_path / "out")][1:] == ["40.0", ""]
+    assert "Millimetres are for the 2 of 3 cases" in (tmp_path / "out/report.html").read_text("utf-8")
+    command = ["audit", str(source), "--before", str(before), "--out", str(tmp_path / "mm"), "--metric", "hd95_mm"]
+    assert main(command) == 1 and "needs a --threshold" in capsys.readouterr().err
+    assert main([*command, "--threshold", "2"]) == 1 and "1 have none" in capsys.readouterr().err
+    scores = audit.score_cases({"before": fapr.read_cases(source, predictions=before)[:2]}).systems["before"]
+    assert audit.ErrorRule("hd95_mm", 2).errors(scores).tolist() == [False, True]

@@ -43,6 +43,7 @@ class Specialists(Method):
     """`architecture` and `miss_widths` replace the preset's widths, and `ablation` is one of `ABLATIONS`."""
 
     name = "fapr"
+    has_rollback = True
     optional_route = Route("miss", "miss_rate", PAPER_MISS_RATE)
 
     def __init__(

@@ -1,6 +1,7 @@
 """Any PyTorch segmentor as a base."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -9,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fapr_fast.bases.base import Base, BaseOutput, SizeOption, level_size, size_text, working_size
-from fapr_fast.bases.discovery.head import KINDS
+from fapr_fast.bases.discovery.head import KINDS, output_kind
 from fapr_fast.bases.discovery.layout import resample
 from fapr_fast.bases.discovery.taps import install_hooks, run_tapped
-from fapr_fast.bases.discovery.wiring import Wiring, first_weight, probe
+from fapr_fast.bases.discovery.trace import Trace
+from fapr_fast.bases.discovery.wiring import NATIVE_PROBE, Wiring, first_weight, probe, probe_inputs
 from fapr_fast.bases.fusion.fused_pass import FusedPass
 from fapr_fast.bases.preprocessing import Preprocess, preprocess_name, preprocessed, resolve_preprocess, with_channels
 from fapr_fast.bases.snapshot import frozen_copy, tensors_in
@@ -105,6 +107,14 @@ class AttachedBase(Base):
             return [scores, *features]
         output, features = run_tapped(self.network, inputs, self.wiring.taps)
         return [tensors_in(output)[self.wiring.head.item], *features]
+
+    @torch.no_grad()
+    def ends_in_probability(self) -> bool:
+        """What the model's layers say, whatever `output` it was attached with."""
+        inputs = probe_inputs(self.network, self.preprocess, self.wiring.image_channels, self.size or NATIVE_PROBE)
+        with suppress(ValueError):  # its last step is hidden
+            return output_kind(Trace(self.network, inputs), self.wiring.head.item) == "probability"
+        return False
 
     def frozen_tensors(self) -> Mapping[str, Tensor]:
         return {name: item for name, item in self.network.state_dict().items() if isinstance(item, Tensor)}

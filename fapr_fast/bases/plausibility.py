@@ -28,10 +28,10 @@ def require_plausible(base: Base, lesions: Sequence[int], read: Callable[[int], 
     order = torch.randperm(len(lesions), generator=torch.Generator().manual_seed(0))[:MOST_SCANS]
     scans = [read(lesions[place]) for place in order.tolist()]
     first, rest = scans[:FIRST_SCANS], scans[FIRST_SCANS:]
-    if base.wiring.head.kind == "logits" and all(_lie_in_unit_range(base, images) for images, _ in first):
+    if base.wiring.head.kind == "logits" and _gives_probabilities(base, first):
         raise ValueError(
-            "the model's output is read as logits, but it lies within 0 to 1 on these scans, so every pixel would "
-            'be lesion: if it is a probability, say so with output="probability" (--base-output probability)'
+            "the model gives probabilities, but they are read as logits, so every pixel would be lesion: "
+            'say output="probability" (--base-output probability)'
         )
     own, leaders = _dice(base, base.preprocess, first), {}
     for name, other in PREPROCESSING.items():
@@ -50,9 +50,10 @@ def require_plausible(base: Base, lesions: Sequence[int], read: Callable[[int], 
         )
 
 
-def _lie_in_unit_range(base: AttachedBase, images: Tensor) -> bool:
-    low, high = base.mask_only(images).logits.aminmax()
-    return bool(low >= 0 and high <= 1)
+def _gives_probabilities(base: AttachedBase, scans: Sequence[Scan]) -> bool:
+    """Logits may happen to lie within 0 to 1. They do not end in a sigmoid, or stop at exactly 0 as a clamp does."""
+    low, high = torch.cat([base.mask_only(images).logits.flatten() for images, _ in scans]).aminmax()
+    return bool(0 <= low < high <= 1) and (bool(low == 0) or base.ends_in_probability())
 
 
 def _dice(base: AttachedBase, preprocess: Preprocess, scans: Sequence[Scan]) -> Tensor:

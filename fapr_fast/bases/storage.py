@@ -5,7 +5,6 @@ import importlib.util
 import json
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -16,9 +15,7 @@ from torch import nn
 
 from fapr_fast.bases.attached import AttachedBase, attach
 from fapr_fast.bases.base import Base
-from fapr_fast.bases.discovery.head import output_kind
-from fapr_fast.bases.discovery.trace import Trace
-from fapr_fast.bases.discovery.wiring import NATIVE_PROBE, Wiring, probe_inputs
+from fapr_fast.bases.discovery.wiring import Wiring, probe_inputs
 from fapr_fast.bases.networks.folder import (
     SMP_CLASS,
     attach_options,
@@ -157,20 +154,12 @@ def restore_base(record: Mapping[str, Any], folder: str | Path, base: nn.Module 
         raise _another_base(_difference(restored, settings))
     if not torch.allclose(torch.tensor(_response(restored)), torch.tensor(response), rtol=1e-3, atol=1e-4):
         raise _another_base("its preprocessing differs")
-    if may_be_misread and _ends_in_probability(restored):
+    if may_be_misread and restored.ends_in_probability():
         warn_once(
             f"{folder} was fitted with the model's probabilities taken for logits, so the gain that it reported is "
             "false and its masks may be worse than the model's own: fit it again"
         )
     return restored
-
-
-@torch.no_grad()
-def _ends_in_probability(base: AttachedBase) -> bool:
-    inputs = probe_inputs(base.network, base.preprocess, base.wiring.image_channels, base.size or NATIVE_PROBE)
-    with suppress(ValueError):  # its last step is hidden
-        return output_kind(Trace(base.network, inputs), base.wiring.head.item) == "probability"
-    return False
 
 
 def _restore_predictions(record: Mapping[str, Any], folder: Path, given: nn.Module | str | Path | None) -> Base:

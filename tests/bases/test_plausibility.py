@@ -46,6 +46,12 @@ def test_a_clearly_better_preprocessing_is_named(cases, wrong):
         fit(cases, Dark(), preprocess=wrong)
 
 
+def test_logits_that_happen_to_lie_within_0_and_1_are_fitted(cases):
+    model = nn.Conv2d(1, 1, 1)
+    model.load_state_dict({"weight": torch.full((1, 1, 1, 1), 0.001), "bias": torch.tensor([0.5])})
+    assert fit(cases, model).base_dice == pytest.approx(2 * 80 / (80 + 32 * 32))
+
+
 def test_a_probability_is_seen_and_cannot_be_fitted_as_logits(cases):
     assert not fit(cases, Dark(nn.Sigmoid), preprocess="symmetric").accepted
     with pytest.raises(ValueError, match='output="probability"'):

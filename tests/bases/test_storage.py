@@ -110,6 +110,7 @@ def test_an_smp_activation_is_not_applied_twice(smp_folder, images):
         ({"encoder_name": "resnet19"}, "resnet19"),
         ({"_model_class": "from_pretrained"}, "not an architecture"),
         ({"activation": "argmax"}, "neither logits nor probabilities"),
+        ({"decoder_channels": [8192] * 5}, "more weights than it holds"),
         ({"classes": 2}, "another network's weights"),
     ],
 )

@@ -3,7 +3,9 @@
 import inspect
 import json
 import re
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,7 @@ ARCHITECTURES = ("ukan", "unet", "attention-unet")
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 TRAINING_RECORD = "training.json"
 FORMAT = 1
+DISCARDED_WEIGHTS = 2**27  # timm builds a whole classifier, and then drops the layers that an encoder does not need
 SMP_CLASS = "_model_class"
 # Other keywords would reach timm, where some name a pickle to load or a file to download.
 SMP_ENCODER_OPTIONS = {"img_size", "dynamic_img_size", "drop_path_rate", "drop_rate", "decoder_use_batchnorm"}
@@ -160,13 +163,27 @@ def _encoder_preprocess(config: Mapping[str, Any], network: nn.Module) -> str | 
 def load_network(config: Mapping[str, Any], weights: Path) -> nn.Module:
     """The bare, frozen network. Nothing is downloaded or unpickled."""
     # The random initial weights are overwritten, so they should not move a seeded run's generator.
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), no_larger_than(weights):
         if SMP_CLASS in config:
             model = _smp_model(config)
         else:
             model = build_network(str(config.get("arch")), config.get("widths"), config.get("encoder")).model
     load_weights(model, weights)
     return model.eval().requires_grad_(False)
+
+
+@contextmanager
+def no_larger_than(weights: Path) -> Iterator[None]:
+    """Stop building a network that this file cannot hold, before its memory is touched."""
+    room, thread = weights.stat().st_size + DISCARDED_WEIGHTS, threading.get_ident()
+
+    def count(module: nn.Module, name: str, weight: Tensor | None) -> None:
+        nonlocal room
+        if weight is not None and threading.get_ident() == thread and (room := room - weight.numel()) < 0:
+            raise ValueError(f"the settings beside {weights} are damaged: they ask for more weights than it holds")
+
+    with nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
 
 
 def save_weights(module: nn.Module, path: Path) -> None:

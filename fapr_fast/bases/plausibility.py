@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+import scipy
 import torch
-from scipy import stats
 from torch import Tensor
 
 from fapr_fast import metrics
@@ -63,5 +63,5 @@ def _dice(base: AttachedBase, preprocess: Preprocess, scans: Sequence[Scan]) -> 
 
 def _clearly_better(dice: Tensor, own: Tensor) -> bool:
     gains = (dice - own).numpy()
-    doubt = stats.t.ppf(CONFIDENCE, len(gains) - 1) * stats.sem(gains) if len(gains) > 1 else 0
+    doubt = scipy.stats.t.ppf(CONFIDENCE, len(gains) - 1) * scipy.stats.sem(gains) if len(gains) > 1 else 0
     return bool(dice.mean() >= LEAST_DICE and gains.mean() >= max(LEAST_GAIN, doubt))

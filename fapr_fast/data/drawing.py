@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 import numpy as np
+import scipy
 import torch
 from PIL import Image, ImageColor
-from scipy import ndimage
 
 REFERENCE_COLOUR, PREDICTED_COLOUR = "lime", "magenta"
 
@@ -19,6 +19,6 @@ def overlay(image: torch.Tensor, masks: Mapping[str, torch.Tensor]) -> Image.Ima
     width = max(1, round(min(colours.shape[:2]) / _PIXELS_PER_LINE_WIDTH))
     for colour, mask in masks.items():
         inside = mask.numpy(force=True).reshape(colours.shape[:2]) >= 0.5
-        outline = inside & ~ndimage.minimum_filter(inside, 2 * width + 1, mode="constant")
+        outline = inside & ~scipy.ndimage.minimum_filter(inside, 2 * width + 1, mode="constant")
         colours[outline] = np.array(ImageColor.getrgb(colour)[:3])
     return Image.fromarray(colours)

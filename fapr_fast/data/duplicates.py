@@ -3,11 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import scipy
 import torch
 from PIL import Image
-from scipy import ndimage, sparse
-from scipy.sparse.csgraph import connected_components
-from scipy.spatial.distance import cdist
 
 # Cosine similarities of the thumbnails' texture. NEAR was chosen on BUSI's train and validation scans.
 NEAR = 0.5  # another crop or frame of the same view
@@ -50,7 +48,9 @@ def near_duplicates(thumbnails: Sequence[np.ndarray]) -> np.ndarray:
 
 def _texture(greys: np.ndarray, ignored: np.ndarray | bool = False) -> np.ndarray:
     """Unit vectors of where each thumbnail is lighter or darker than its surroundings."""
-    surroundings = ndimage.gaussian_filter(greys.reshape(-1, _SIDE, _SIDE), (0, _BLUR, _BLUR)).reshape(greys.shape)
+    surroundings = scipy.ndimage.gaussian_filter(greys.reshape(-1, _SIDE, _SIDE), (0, _BLUR, _BLUR)).reshape(
+        greys.shape
+    )
     # Saturating lets faint texture count as much as a lesion's edge or burnt-in text.
     detail = np.where(ignored, 0, np.tanh(_GAIN * (greys - surroundings)))
     return detail / np.linalg.norm(detail, axis=1, keepdims=True).clip(min=1)
@@ -68,12 +68,14 @@ def _clusters(textures: np.ndarray, threshold: float, greys: np.ndarray | None =
             matched = np.flatnonzero(alike.sum(1) > 1)
             rows, alike = rows[matched], alike[np.ix_(matched, matched)]
             if greys is not None:
-                alike &= cdist(greys[rows], greys[rows], "chebyshev") <= COPY_TOLERANCE
-            labels = connected_components(sparse.csr_array(alike), directed=False)[1]
+                alike &= scipy.spatial.distance.cdist(greys[rows], greys[rows], "chebyshev") <= COPY_TOLERANCE
+            labels = scipy.sparse.csgraph.connected_components(scipy.sparse.csr_array(alike), directed=False)[1]
             # One link a scan, to the first of its component, however many pairs match.
             links.append((rows, rows[np.unique(labels, return_index=True)[1][labels]]))
     ends = np.concatenate(links, axis=1)
-    return connected_components(sparse.coo_array((np.ones(ends.shape[1]), ends), (count, count)), directed=False)[1]
+    return scipy.sparse.csgraph.connected_components(
+        scipy.sparse.coo_array((np.ones(ends.shape[1]), ends), (count, count)), directed=False
+    )[1]
 
 
 def _leaves(textures: np.ndarray, rows: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:

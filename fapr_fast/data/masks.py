@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import numpy as np
+import scipy
 import torch
 from PIL import Image
-from scipy import ndimage
 
 from fapr_fast.data.case import Case, listing, option
 from fapr_fast.data.frames import Header, require_same_aspect
@@ -48,12 +48,12 @@ def inside_of_outline(mask: np.ndarray) -> np.ndarray | None:
     area = np.count_nonzero(mask)
     if not 0 < 2 * area < np.count_nonzero(mask.any(0)) * np.count_nonzero(mask.any(1)):
         return None
-    regions = ndimage.label(~mask)[0]
+    regions = scipy.ndimage.label(~mask)[0]
     outside = regions[[0, 0, -1, -1], [0, -1, 0, -1]]
     filled = mask | ~np.isin(regions, outside)
-    cut_off = (filled & ~ndimage.binary_fill_holes(mask)).any()
+    cut_off = (filled & ~scipy.ndimage.binary_fill_holes(mask)).any()
     # A thick band across the picture encloses nothing.
-    thin = not (cut_off and ndimage.minimum_filter(mask, 5).any())
+    thin = not (cut_off and scipy.ndimage.minimum_filter(mask, 5).any())
     return filled if thin and np.count_nonzero(filled) > 2 * area else None
 
 

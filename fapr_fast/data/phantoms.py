@@ -4,10 +4,9 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import scipy
 import torch
 from PIL import Image
-from scipy import ndimage
-from scipy.special import expit
 
 from fapr_fast.data.case import Split
 from fapr_fast.files import staged_folder
@@ -40,19 +39,21 @@ class _Tissue:
 
     def beam(self, x: float, y: float, half_width: float, gain: float) -> None:
         """A shadow, or enhancement, from a point downwards."""
-        self.echo += gain * np.exp(-(((self.across - x) / half_width) ** 4)) * expit((self.depth - y) / 0.04)
+        self.echo += (
+            gain * np.exp(-(((self.across - x) / half_width) ** 4)) * scipy.special.expit((self.depth - y) / 0.04)
+        )
 
     def add_mimic(self) -> None:
         """A fat lobule: dark like a lesion, but flatter and softer, with nothing behind it."""
         uniform = self.random.uniform
         distance = self.blob(uniform(0.1, 0.9), uniform(0.15, 0.85), uniform(0.07, 0.2), uniform(0.25, 0.5), 0.2)
-        self.echo -= uniform(4, 10) * expit((1 - distance) / 0.2)
+        self.echo -= uniform(4, 10) * scipy.special.expit((1 - distance) / 0.2)
 
     def add_lesion(self, faint: bool) -> np.ndarray:
         uniform = self.random.uniform
         x, y, radius, flatness = uniform(0.25, 0.75), uniform(0.25, 0.6), uniform(0.08, 0.22), uniform(0.55, 0.95)
         distance = self.blob(x, y, radius, flatness, uniform(0.05, 0.3))
-        inside = expit((1 - distance) / uniform(0.03, 0.1))
+        inside = scipy.special.expit((1 - distance) / uniform(0.03, 0.1))
         contrast = uniform(4, 7) if faint else uniform(9, 18)
         self.echo += inside * (2 * self.texture(8, 8) - 0.4 * (self.echo - self.echo.mean()) - contrast)
         self.beam(x, y + radius * flatness, 0.8 * radius, uniform(-12, -5) if uniform() < 0.35 else uniform(1, 6))
@@ -62,7 +63,7 @@ class _Tissue:
         """Random scatterers under a beam that is wider than it is deep, then log compression."""
         spread = max(0.4, min(self.size) / 320)
         scatterers = self.random.standard_normal((2, *self.size), np.float32)
-        envelope = np.hypot(*ndimage.gaussian_filter(scatterers, (0, spread, 2 * spread)))
+        envelope = np.hypot(*scipy.ndimage.gaussian_filter(scatterers, (0, spread, 2 * spread)))
         speckle = 20 * np.log10(envelope / envelope.mean() + 0.25)
         return np.clip(self.random.uniform(0.5, 0.62) + (self.echo + speckle) / _DYNAMIC_RANGE, 0, 1)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from fapr_fast.data.case import Case, listing, option
 from fapr_fast.data.frames import FILE_FAULTS
@@ -89,7 +89,7 @@ def _shapes(cases: Sequence[Case], read: Callable[[Case], np.ndarray]) -> list[t
 
 
 def _is_inverted(mask: np.ndarray) -> bool:
-    return bool(border(mask).mean() > 0.8 and ndimage.label(~mask)[1] <= _MOST_LESIONS)
+    return bool(border(mask).mean() > 0.8 and scipy.ndimage.label(~mask)[1] <= _MOST_LESIONS)
 
 
 def _most(verdicts: list[bool]) -> bool:

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 import numpy as np
+import scipy
 from PIL import Image
-from scipy import ndimage
-from scipy.spatial.distance import cdist
 
 from fapr_fast.data import dicom, pictures
 from fapr_fast.data.images import is_grey
@@ -88,7 +87,9 @@ def _colour_values(colours: np.ndarray, labels: tuple[int, ...]) -> np.ndarray:
         from matplotlib import colormaps  # `imsave` paints greys with this map unless told otherwise
 
         found, where, counts = np.unique(values, return_inverse=True, return_counts=True)
-        distances = cdist(_channels(found), colormaps["viridis"](np.arange(256), bytes=True)[:, :3])
+        distances = scipy.spatial.distance.cdist(
+            _channels(found), colormaps["viridis"](np.arange(256), bytes=True)[:, :3]
+        )
         if np.average(distances.min(1), weights=counts) < 8:
             return distances.argmin(1).astype(np.uint8)[where].reshape(values.shape)
     return values
@@ -127,8 +128,8 @@ def flattened(values: np.ndarray, labels: tuple[int, ...] = ()) -> np.ndarray | 
     if not 2 <= len(levels) <= MAX_LABEL + 1:
         return values if few else None
 
-    distances = cdist(points, points[levels]).astype(np.float32)
-    nearest, gaps = distances.argmin(1)[index], cdist(points, points[levels], "chebyshev").min(1)
+    distances = scipy.spatial.distance.cdist(points, points[levels]).astype(np.float32)
+    nearest, gaps = distances.argmin(1)[index], scipy.spatial.distance.cdist(points, points[levels], "chebyshev").min(1)
     drawn = distances.argmin(1) > 0
 
     def is_loose(weights: np.ndarray) -> bool:
@@ -136,19 +137,19 @@ def flattened(values: np.ndarray, labels: tuple[int, ...] = ()) -> np.ndarray | 
 
     # Speckle and slopes stray from their shades. So does a small blob, but only at its edge.
     slopes = len(levels) > 2 and is_loose(np.bincount(index[cores], minlength=len(found)))
-    if slopes or (is_loose(counts) and ndimage.label(nearest == 1)[1] + ndimage.label(nearest == 0)[1] > 8):
+    if slopes or (is_loose(counts) and scipy.ndimage.label(nearest == 1)[1] + scipy.ndimage.label(nearest == 0)[1] > 8):
         return None
-    if ndimage.minimum_filter((gaps > noise)[index], _SOFT_EDGE, mode="constant").any():
+    if scipy.ndimage.minimum_filter((gaps > noise)[index], _SOFT_EDGE, mode="constant").any():
         return None
     if len(levels) > 2:  # the blur between two shades passes through a third, which is not there
         near = np.stack(
-            [ndimage.maximum_filter(cores & (nearest == k), 2 * _SOFT_EDGE) for k in range(len(levels))], -1
+            [scipy.ndimage.maximum_filter(cores & (nearest == k), 2 * _SOFT_EDGE) for k in range(len(levels))], -1
         )
         near[..., 0] = True
         nearest = np.where(near[..., 1:].any(-1), np.where(near, distances[index], np.inf).argmin(-1), nearest)
     shades = np.where(points[levels].max(1) > noise, found[levels], 0)
     for label in (label for label in labels if label > noise):  # JPEG turns 255 into 254
-        gaps = cdist(_channels(np.array([label])), points[levels], "chebyshev")[0]
+        gaps = scipy.spatial.distance.cdist(_channels(np.array([label])), points[levels], "chebyshev")[0]
         shades = np.where((gaps == gaps.min()) & (gaps <= noise), np.int32(label), shades)
     flat = np.zeros(values.shape, shades.dtype)
     flat[box] = shades[nearest]
@@ -164,12 +165,14 @@ def _levels(points: np.ndarray, index: np.ndarray, noise: float, wanted: np.ndar
     if not (drawn := cores & (brightness > noise)[index]).any():
         cores |= (brightness > (1 - _NOISE) * max(points.max(), 64 if points.max() > 1 else 0))[index]
     elif len(wanted):
-        apart = ~ndimage.maximum_filter(drawn, 2 * _SOFT_EDGE)
-        cores |= apart & ndimage.binary_erosion((cdist(points, wanted, "chebyshev").min(1) <= noise)[index])
+        apart = ~scipy.ndimage.maximum_filter(drawn, 2 * _SOFT_EDGE)
+        cores |= apart & scipy.ndimage.binary_erosion(
+            (scipy.spatial.distance.cdist(points, wanted, "chebyshev").min(1) <= noise)[index]
+        )
     areas = np.bincount(index[cores], minlength=len(points))
     levels = [0] if brightness[0] <= noise else []
     while len(levels) <= MAX_LABEL + 1:
-        free = areas * (cdist(points, points[levels], "chebyshev") > noise).all(1)
+        free = areas * (scipy.spatial.distance.cdist(points, points[levels], "chebyshev") > noise).all(1)
         if not free.any():
             break
         levels.append(int(free.argmax()))
@@ -177,4 +180,4 @@ def _levels(points: np.ndarray, index: np.ndarray, noise: float, wanted: np.ndar
 
 
 def _spread(values: np.ndarray) -> np.ndarray:
-    return ndimage.maximum_filter(values, 3) - ndimage.minimum_filter(values, 3)
+    return scipy.ndimage.maximum_filter(values, 3) - scipy.ndimage.minimum_filter(values, 3)

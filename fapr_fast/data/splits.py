@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
+import scipy
 
 from fapr_fast.data import duplicates
 from fapr_fast.data.case import Case, Split, listing
@@ -52,7 +52,7 @@ def assign_splits(cases: Iterable[Case], seed: int = 0, validation_groups: int =
         return cases
     ordered = sorted(cases, key=lambda case: case.name)  # so that the order of the rows does not matter
     twins = duplicates.near_duplicates(_thumbnails(ordered, with_masks=False))
-    joined = DisjointSet(case.group for case in ordered)
+    joined = scipy.cluster.hierarchy.DisjointSet(case.group for case in ordered)
     for members in sharing(ordered, twins.tolist()).values():
         for case in members:
             joined.merge(members[0].group, case.group)

@@ -226,6 +226,9 @@ def test_busi_as_it_ships(run, real_data, tmp_path, cli):
     assert Image.open(tmp_path / "out/benign (1).png").size == (562, 471)
 
 
-def test_prediction_and_audit_load_no_training_code():
-    code = "import sys, fapr_fast.predict, fapr_fast.audit.job; assert 'fapr_fast.training' not in sys.modules"
+def test_prediction_starts_without_slow_imports_and_audit_without_training_code():
+    code = (
+        "import sys, fapr_fast.predict; assert not {'scipy.ndimage', 'scipy.spatial', 'pandas'} & set(sys.modules); "
+        "import fapr_fast.audit.job; assert 'fapr_fast.training' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)

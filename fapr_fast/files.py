@@ -1,5 +1,6 @@
 """Output that appears whole or not at all, lasts through a power cut, and has the modes that the umask gives."""
 
+import errno
 import os
 import platform
 import shutil
@@ -8,14 +9,14 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 # Locks may not reach across a network, so each machine clears away only its own leftovers.
 _PARTIAL = f".partial-{zlib.crc32(platform.node().encode()):08x}-"
-_LOCK = ".lock"
+_LOCK, _CANNOT_LOCK = ".lock", (OSError, NotImplementedError)
 _SYNCING_THREADS = 16  # they wait for the disk, which merges their requests
 
 
@@ -72,7 +73,7 @@ def staged_file(path: str | Path, replace: bool = True) -> Iterator[Path]:
 def clear_leftovers(folder: Path) -> None:
     """Delete the scratch folders of writers that were killed. A living writer holds its lock."""
     for lock in list(folder.glob(f"{_PARTIAL}*/{_LOCK}")):
-        with suppress(OSError):  # a lock that is held, or another user's folder
+        with suppress(*_CANNOT_LOCK):  # a lock that is held, or another user's folder
             with FileLock(lock, timeout=0):
                 abandoned = any(path != lock for path in lock.parent.iterdir())  # or else it is only starting
             if abandoned:
@@ -86,7 +87,9 @@ def _scratch_for(path: Path) -> Iterator[Path]:
     holder.mkdir(parents=True)
     try:
         clear_leftovers(path.parent)
-        with FileLock(holder / _LOCK):
+        with ExitStack() as held:
+            with suppress(*_CANNOT_LOCK):  # where there are no locks, nothing is cleared either
+                held.enter_context(FileLock(holder / _LOCK, timeout=10))
             yield holder / f"output{path.suffix}"
     finally:
         shutil.rmtree(holder, ignore_errors=True)
@@ -103,11 +106,12 @@ def _settle(scratch: Path) -> None:
 
 
 def _sync(path: Path) -> None:
-    is_folder = path.is_dir()
-    # Windows and some network file systems cannot sync a folder.
-    with suppress(*[OSError] * is_folder):
-        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+    try:
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:  # Windows cannot sync a folder, and some file systems cannot sync at all
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+            raise

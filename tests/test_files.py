@@ -1,3 +1,4 @@
+import errno
 import os
 import subprocess
 import sys
@@ -62,6 +63,20 @@ def test_files_reach_the_disk_before_the_rename_and_the_rename_after_it(tmp_path
         (scratch / "inner").mkdir()
         (scratch / "inner/mask.png").touch()
     assert synced == {path.stat().st_ino: path == tmp_path for path in (tmp_path, *tmp_path.rglob("*"))}
+
+
+def test_a_file_system_without_locks_or_syncing_still_gets_its_output(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    monkeypatch.setattr(os, "fsync", unsupported)
+    with staged_file(tmp_path / "a") as first, staged_file(tmp_path / "b") as second:
+        first.write_text("a")
+        second.write_text("b")
+        with staged_folder(tmp_path / "c"):
+            pass
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b", "c"]
 
 
 WRITER = """

@@ -4,6 +4,7 @@ import argparse
 import atexit
 import gc
 import importlib
+import io
 import sys
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
@@ -55,6 +56,8 @@ def build_parser() -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)  # or else Python spends a second on torch's objects as it exits
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a case's name may have letters that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
     try:
         return args.run(args) or 0

@@ -31,7 +31,7 @@ def add_base_options(parser: argparse.ArgumentParser, required: bool = True) -> 
         "--base",
         required=required,
         default=None,
-        help="a folder from train-base or save_pretrained, file.py:function, or the word predictions",
+        help="the model: a folder from train-base or save_pretrained, or file.py:function; or the word predictions",
     )
     group.add_argument(
         "--preprocess",
@@ -40,7 +40,9 @@ def add_base_options(parser: argparse.ArgumentParser, required: bool = True) -> 
         "(default: what its folder implies)",
     )
     group.add_argument("--size", type=parse_size, help="working size: 256 (default), HEIGHTxWIDTH or native")
-    group.add_argument("--taps", nargs="+", metavar="MODULE", help="the pyramid's modules (default: found by a run)")
+    group.add_argument(
+        "--taps", nargs="+", metavar="MODULE", help="where the presets compact and paper read features (default: found)"
+    )
     group.add_argument("--base-label", type=int, metavar="K", help="the lesion's channel in a multi-class base")
     group.add_argument(
         "--base-output",
@@ -50,9 +52,14 @@ def add_base_options(parser: argparse.ArgumentParser, required: bool = True) -> 
 
 
 def refuse_unused_predictions(args: argparse.Namespace, base: str) -> None:
-    for name in ("predictions", "prediction_label"):
+    for name in ("predictions", "prediction_label", "transpose_predictions"):
         if getattr(args, name, None):
             raise ValueError(f"{base} is a model that makes its own masks, so --{name.replace('_', '-')} cannot apply")
+
+
+def refuse_unused_taps(args: argparse.Namespace) -> None:
+    if "taps" in args:
+        raise ValueError("this method reads no features from inside the model, so --taps cannot apply")
 
 
 def open_base_from(args: argparse.Namespace) -> "Base":

@@ -4,7 +4,7 @@ import argparse
 import inspect
 from pathlib import Path
 
-from fapr_fast.cli.base_options import add_base_options, open_base_from
+from fapr_fast.cli.base_options import add_base_options, open_base_from, refuse_unused_taps
 from fapr_fast.cli.reading import add_reading_options, cases_from
 from fapr_fast.cli.training_options import add_training_options, assignment, settings_from
 
@@ -57,6 +57,8 @@ def run(args: argparse.Namespace) -> None:
         model = ready(open_base_from(args), args.reader, pretrained=pretrained)
     kind = task_for(model).recipe_kind
     kind.of(settings := settings_from(args, kind))  # refuses a bad setting before the cases are read
+    if not (model.reads_features or args.resume):  # an unfinished run's fingerprint may include its taps
+        refuse_unused_taps(args)
     fit(model, cases_from(args.cases, args), args.out, resume=args.resume, device=args.device, **settings)
 
 

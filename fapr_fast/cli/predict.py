@@ -42,7 +42,7 @@ def add_writing_options(parser: argparse.ArgumentParser) -> None:
     )
     speed = parser.add_argument_group("speed")
     speed.add_argument(
-        "--precision", choices=("auto", "fp32"), default="auto", help="fp32 turns off the faster, rounder arithmetic"
+        "--precision", choices=("auto", "fp32"), default="auto", help="fp32 never uses the faster low precision"
     )
     speed.add_argument(
         "--route", choices=("auto", "all"), default="auto", help="all also repairs the scans that the base is sure of"

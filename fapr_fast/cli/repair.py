@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from fapr_fast.cli.base_options import add_base_options, open_base_from
+from fapr_fast.cli.base_options import add_base_options, open_base_from, refuse_unused_taps
 from fapr_fast.cli.predict import add_writing_options, write_masks
 from fapr_fast.cli.reading import cases_from
 
@@ -30,6 +30,7 @@ def run(args: argparse.Namespace) -> int:
     from fapr_fast.devices import choose_device
     from fapr_fast.files import require_new_folder
 
+    refuse_unused_taps(args)
     require_new_folder(args.out)
     device, cases = choose_device(args.device, torch.device("cpu")), cases_from(args.scans, args)
     if args.base is None and not args.predictions and not any(case.prediction for case in cases):
@@ -38,4 +39,6 @@ def run(args: argparse.Namespace) -> int:
     source = {"pretrained": args.pretrained} if args.pretrained else {}
     model = ready(open_base_from(args), args.reader, clear=args.clear, precision=args.precision, **source)
     model.route = args.route
+    if args.base != PREDICTIONS:  # with no labels to check it by, the user must see how the model is read
+        print(model.base)
     return write_masks(model.to(device), cases, args)

@@ -138,6 +138,7 @@ def test_options_that_cannot_apply_are_refused(run, dark_model, tmp_path, save, 
         assert status == 1 and "--prediction-label cannot apply" in said
     status, said = cli("predict", run[0], folder, *run[1:], "--predictions", folder, "--out", tmp_path / "out")
     assert status == 1 and "--predictions cannot apply" in said
+    assert "--taps cannot apply" in cli("repair", folder, *run[1:], "--taps", "0", "--out", tmp_path / "out")[1]
     with pytest.raises(ValueError, match="for a run folder"):
         predict(dark_model(), folder, tmp_path / "out", precision="fp32")
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageOps
 from torch import Tensor
 from tqdm import tqdm
 
-from fapr_fast.data import Case, duplicates, load_image, load_prediction, load_truth, overlay, read_cases, spacing_of
+from fapr_fast.data import Case, duplicates, load_image, load_prediction, load_truth, overlay, read_cases
 from fapr_fast.data.case import listing, printable
 from fapr_fast.data.drawing import PREDICTED_COLOUR, REFERENCE_COLOUR
 from fapr_fast.data.frames import FILE_FAULTS, Size
@@ -85,8 +85,6 @@ def check(
     cautions = [f"{pair} look alike" for pair in twin_leaks(readable, twins)]
     if inverted := [finding.case.name for finding in findings if (finding.lesion_share or 0) > 0.75]:
         cautions.append(f"masks that cover most of the image may be inverted: {listing(inverted)}")
-    if unsized := [case.name for case in cases if case.metadata.get("spacing") and not spacing_of(case)]:
-        cautions.append(f"the spacing is not one or two numbers of millimetres for {listing(unsized)}")
     if out is not None:
         with staged_folder(out) as folder:
             _sheet(_sample(findings)).save(folder / "overlays.png")

@@ -14,7 +14,8 @@ FILE_ENDING = "|".join(re.escape(suffix) for suffix in sorted({*pictures.SUFFIXE
 
 _PLAIN = re.compile(rf"({'|'.join(ROLES)})(?:s|[ _-]?(?:path|file|filename))?")
 _PATIENT = re.compile(
-    r"(anon )?((patient|subject|participant|person|pat|pt) ?(s|id|uid|no|nr|num|number|name|code|key)?|pid|mrn)"
+    r"(patient|subject|participant|person|pat)s?|pid|mrn"
+    r"|(.* )?(patient|subject|participant|person|pat|pt) ?(u?id|idx|index|no|nr|num|number|name|code|key|hash)s?( .*)?"
 )
 _SPLIT_WORDS = {"split", "fold", "kfold", "partition", "subset", "holdout"}
 _SPLIT_HEADINGS = re.compile(r"set|(is |in )?(train|training|test|val|validation)( set)?")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fapr_fast.data.arrays import is_array
 from fapr_fast.data.case import Case, listing, printable
 from fapr_fast.data.files import alike, is_pattern, matching, pattern_of, visible_files
-from fapr_fast.data.images import is_image
+from fapr_fast.data.images import is_image, stem_of
 from fapr_fast.data.names import (
     IMAGE_WORDS,
     MASK_WORDS,
@@ -43,7 +43,7 @@ def read_folder(
     """`skip` are folders or patterns of predictions, which are no scans or reference masks whatever they are called."""
     chosen_scans, chosen_masks = _chosen(root, images, "--images"), _chosen(root, masks, "--masks")
     files = [path for path in _files(root, skip, chosen_scans) if path not in chosen_masks]
-    folder = _Folder(root, {path: path.stem for path in files} | chosen_scans | chosen_masks)
+    folder = _Folder(root, {path: stem_of(path) for path in files} | chosen_scans | chosen_masks)
     named = {path: folder.role(path) for path in files}
     look = looks([path for path in files if not is_array(path)])
     allowed = [path for path in look if path in chosen_scans or not images]

@@ -17,6 +17,11 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in pictures.SUFFIXES or dicom.is_dicom(path)
 
 
+def stem_of(path: Path) -> str:
+    # The last number of a DICOM identifier is not a suffix.
+    return path.stem if path.suffix[1:2].isalpha() else path.name
+
+
 def read_header(path: Path) -> Header:
     return dicom.header(path) if dicom.is_dicom(path) else pictures.header(path)
 
@@ -44,7 +49,7 @@ def load_image(case: Case) -> torch.Tensor:
     if values.dtype == np.uint8:
         shown = np.divide(planes, 255, dtype=np.float32, order="C")
     else:
-        still = case.frame is None
+        still = case.frame is None or (values.dtype.kind == "f" and values.max() <= 1)
         black, white = _range(case.image, values) if still else _range_of_loop(case.image, version(case.image))
         shown = (np.subtract(planes, black, dtype=np.float32, order="C") / np.float32(white - black)).clip(0, 1)
     return torch.from_numpy(1 - shown if inverted else shown)
@@ -65,10 +70,10 @@ def _range(path: Path, values: np.ndarray) -> tuple[int, int]:
         raise ValueError(f"{path} holds values from {low} to {high}: an image's lie between 0 and {_DEEPEST}")
     if values.dtype.kind == "f" and high <= 1:
         return 0, 1
-    if high > 0 and not any((part % 257).any() for part in (values[len(values) // 2], values)):  # 8 bits, widened
-        return 0, _DEEPEST
     if high in (_DEEPEST // 2, _DEEPEST):  # text is burnt in at the file's brightest value, not at the scan's
         high = values.max(where=values < high, initial=low).item()
+    if high > 255 and not any((part % 257).any() for part in (values[len(values) // 2], values)):  # 8 bits, widened
+        return 0, _DEEPEST
     black = -(1 << (-low - 1).bit_length()) if low < 0 else 0
     return black, black + (1 << max(8, int(high - black).bit_length())) - 1
 

@@ -48,6 +48,8 @@ def inside_of_outline(mask: np.ndarray) -> np.ndarray | None:
     area = np.count_nonzero(mask)
     if not 0 < 2 * area < np.count_nonzero(mask.any(0)) * np.count_nonzero(mask.any(1)):
         return None
+    if 2 * np.count_nonzero(mask[4:, 4:] & mask[:-4, :-4] & mask[4:, :-4] & mask[:-4, 4:]) > area:  # solid pieces
+        return None
     regions = scipy.ndimage.label(~mask)[0]
     outside = regions[[0, 0, -1, -1], [0, -1, 0, -1]]
     filled = mask | ~np.isin(regions, outside)
@@ -78,8 +80,8 @@ def load_truth(case: Case) -> torch.Tensor:
     """The union of the case's masks, as bool (1, H, W) at the image's size."""
     if not case.masks and not case.mends.unmasked_is_normal:
         raise ValueError(
-            f"{case.image} has no mask: give it an empty one, or add --unmasked normal or --unmasked skip "
-            "(unmasked= in read_cases)"
+            f"{case.image} has no mask: name it with --masks or --column mask=, or add --unmasked normal if it has no "
+            "lesion, or --unmasked skip (masks=, column= and unmasked= in read_cases)"
         )
     image = read_header(case.image)
     truth = np.zeros(image.size, bool)

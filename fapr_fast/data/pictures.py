@@ -121,6 +121,7 @@ def pixels(path: Path, frame: int | None) -> np.ndarray:
     picture = decode(path, frame)
     if (deep := deep_values(path, frame, picture)) is not None:
         return deep
-    if picture.mode == "P":
-        picture = picture.convert("RGBA")
-    return np.asarray(picture if picture.mode in ("L", "RGB") else picture.convert("RGB"))
+    if picture.mode == "L":
+        return np.asarray(picture)
+    bands = (picture if picture.mode in ("RGB", "RGBA") else picture.convert("RGBA")).split()[:3]
+    return np.stack(bands).transpose(1, 2, 0)  # whole planes are quicker to compare and scale than interleaved ones

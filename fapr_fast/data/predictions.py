@@ -11,7 +11,7 @@ from pathlib import Path
 from fapr_fast.data.arrays import is_array
 from fapr_fast.data.case import SPLIT_SPELLINGS, Case, listing
 from fapr_fast.data.files import fixed_folder, is_pattern, matching, pattern_of, visible_files
-from fapr_fast.data.images import is_image
+from fapr_fast.data.images import is_image, stem_of
 from fapr_fast.data.names import PREDICTION_WORDS, Name, Words, owners, phrase_words, scan_names, stem_words
 from fapr_fast.data.plausible import plausible_predictions
 from fapr_fast.data.sampling import Look, looks
@@ -88,7 +88,7 @@ def paired_with(
             names.append((Name(stem_words(case.file_stem), place), row))
         if case.image not in rows:
             loop = re.sub(r"_frame\d+$", "", case.name) if case.frame is not None and by != "{id}" else ""
-            stems = {loop, "" if by == "{case}" else case.image.stem} - {""}
+            stems = {loop, "" if by == "{case}" else stem_of(case.image)} - {""}
             names += [(name, case.image) for stem in stems for name in scan_names(stem, place)]
         rows[case.image].append(row)
 

@@ -52,6 +52,9 @@ def looks(paths: Sequence[Path]) -> dict[Path, Look]:
         for part in alike(group, every_word=True):
             flat = votes(part)
             found |= dict.fromkeys(part, Look.DOUBTFUL if all(flat) else Look.PICTURE)
+            if sum(flat) > 1 and not all(flat):  # only a number may set them apart, as in `x_0` and `x_1`
+                masks = [path for path in part if _is_flat(path)]
+                found |= dict.fromkeys(masks, Look.MASK if 3 * len(masks) > len(part) else Look.DOUBTFUL)
     return {path: found[path] for path in paths}
 
 
@@ -61,11 +64,16 @@ def _is_flat(path: Path) -> bool | None:
         values = map_values(path)
     except FILE_FAULTS:
         return None
-    if not values.min() < values.max():
+    if not -np.inf < values.min() < values.max() < np.inf:
         return None
     step = max(1, min(values.shape) // _SIDE)
     values = values[::step, ::step]
-    if len(np.unique(values)) <= MAX_LABEL + 1 or flattened(values) is not None:
+    if len(np.unique(values)) <= MAX_LABEL + 1:
+        return True
+    shares = np.sort(np.histogram(values, 16)[0]) / values.size
+    if values.max() < COLOUR and shares[-3:].sum() < 0.7:  # most scans end here, quickly
+        return False
+    if flattened(values) is not None:
         return True
     # A probability map is flat too, but for a soft edge.
     dark, bright = (np.mean(share) for share in (values < 0.1 * values.max(), values > 0.9 * values.max()))

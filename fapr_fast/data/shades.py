@@ -46,7 +46,7 @@ def map_values(path: Path, frame: int | None = None, labels: tuple[int, ...] = (
         return values if values.ndim == 2 else _colour_values(values, labels)
     picture = pictures.decode(path, frame)
     if picture.mode in ("1", "L"):
-        values = np.asarray(picture.convert("L"))
+        values = np.asarray(picture if picture.mode == "L" else picture.convert("L"))
         # Writers disagree on whether this tag inverts a mask, so the background is what holds the border.
         if 0 not in labels and pictures.white_is_zero(path) and np.median(border(values)) > 127:
             values = 255 - values
@@ -87,7 +87,7 @@ def _colour_values(colours: np.ndarray, labels: tuple[int, ...]) -> np.ndarray:
         from matplotlib import colormaps  # `imsave` paints greys with this map unless told otherwise
 
         found, where, counts = np.unique(values, return_inverse=True, return_counts=True)
-        distances = scipy.spatial.distance.cdist(
+        distances = _apart(
             _channels(found), colormaps["viridis"](np.arange(256), bytes=True)[:, :3]
         )
         if np.average(distances.min(1), weights=counts) < 8:
@@ -120,7 +120,7 @@ def flattened(values: np.ndarray, labels: tuple[int, ...] = ()) -> np.ndarray | 
     index, points = index.reshape(values[box].shape), _channels(found)
     solid = np.bincount(index[_spread(index) == 0], minlength=len(found)) > 0
     few = len(found) <= MAX_LABEL + 1
-    if solid.all() and len(found) <= 4 * MAX_LABEL and peak > 1:
+    if solid.mean() > 0.8 and len(found) <= 4 * MAX_LABEL and peak > 1:
         return values
     noise = 0.0 if few and solid.mean() > 0.5 else _NOISE * points.max()
     wanted = _channels(np.array([label for label in labels if label > noise]))
@@ -128,8 +128,8 @@ def flattened(values: np.ndarray, labels: tuple[int, ...] = ()) -> np.ndarray | 
     if not 2 <= len(levels) <= MAX_LABEL + 1:
         return values if few else None
 
-    distances = scipy.spatial.distance.cdist(points, points[levels]).astype(np.float32)
-    nearest, gaps = distances.argmin(1)[index], scipy.spatial.distance.cdist(points, points[levels], "chebyshev").min(1)
+    distances = np.linalg.norm(points[:, None] - points[levels], axis=2).astype(np.float32)
+    nearest, gaps = distances.argmin(1)[index], _apart(points, points[levels]).min(1)
     drawn = distances.argmin(1) > 0
 
     def is_loose(weights: np.ndarray) -> bool:
@@ -149,7 +149,7 @@ def flattened(values: np.ndarray, labels: tuple[int, ...] = ()) -> np.ndarray | 
         nearest = np.where(near[..., 1:].any(-1), np.where(near, distances[index], np.inf).argmin(-1), nearest)
     shades = np.where(points[levels].max(1) > noise, found[levels], 0)
     for label in (label for label in labels if label > noise):  # JPEG turns 255 into 254
-        gaps = scipy.spatial.distance.cdist(_channels(np.array([label])), points[levels], "chebyshev")[0]
+        gaps = _apart(_channels(np.array([label])), points[levels])[0]
         shades = np.where((gaps == gaps.min()) & (gaps <= noise), np.int32(label), shades)
     flat = np.zeros(values.shape, shades.dtype)
     flat[box] = shades[nearest]
@@ -167,16 +167,21 @@ def _levels(points: np.ndarray, index: np.ndarray, noise: float, wanted: np.ndar
     elif len(wanted):
         apart = ~scipy.ndimage.maximum_filter(drawn, 2 * _SOFT_EDGE)
         cores |= apart & scipy.ndimage.binary_erosion(
-            (scipy.spatial.distance.cdist(points, wanted, "chebyshev").min(1) <= noise)[index]
+            (_apart(points, wanted).min(1) <= noise)[index]
         )
     areas = np.bincount(index[cores], minlength=len(points))
     levels = [0] if brightness[0] <= noise else []
     while len(levels) <= MAX_LABEL + 1:
-        free = areas * (scipy.spatial.distance.cdist(points, points[levels], "chebyshev") > noise).all(1)
+        free = areas * (_apart(points, points[levels]) > noise).all(1)
         if not free.any():
             break
         levels.append(int(free.argmax()))
     return levels, cores
+
+
+def _apart(points: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The largest difference in any channel, for each pair."""
+    return scipy.spatial.distance.cdist(points, others, "chebyshev")
 
 
 def _spread(values: np.ndarray) -> np.ndarray:

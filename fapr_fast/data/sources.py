@@ -8,14 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
 
-from fapr_fast.data import dicom, pictures, table
+from fapr_fast.data import table
 from fapr_fast.data.case import Case, MaskOrientation, Mends, listing, name_key, printable, require_distinct_names
 from fapr_fast.data.folders import Layout, read_folder
 from fapr_fast.data.frames import FILE_FAULTS
-from fapr_fast.data.images import frame_count, is_image
+from fapr_fast.data.images import frame_count, is_image, stem_of
 from fapr_fast.data.plausible import require_plausible_masks
 from fapr_fast.data.predictions import with_peers, with_predictions
 from fapr_fast.data.shades import parse_label
+from fapr_fast.data.spacing import spacing_of
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +90,9 @@ def read_cases(
         found = [Case("", path)]
     if unpaired:
         log.warning("Left out, as masks that match no image: %s", listing(unpaired, limit=3))
+    if unsized := [case for case in found if case.metadata.get("spacing") and not spacing_of(case)]:
+        cells = listing(dict.fromkeys(repr(case.metadata["spacing"]) for case in unsized))
+        log.warning("No millimetres for %d scans, whose spacing is not one or two lengths: %s", len(unsized), cells)
     named = [
         frame
         for case, name in zip(found, _names(found), strict=True)
@@ -121,14 +125,9 @@ def _labels(given: int | str | Iterable[int | str]) -> tuple[int, ...]:
     return tuple(map(parse_label, given if isinstance(given, Iterable) and not isinstance(given, str) else [given]))
 
 
-def _stem(path: Path) -> str:
-    # The last number of a DICOM identifier is not a suffix.
-    return path.stem if path.suffix.lower() in pictures.SUFFIXES | dicom.SUFFIXES else path.name
-
-
 def _names(cases: list[Case]) -> list[str]:
     """Each case's own name, or its image's stem, with folders in front where stems repeat."""
-    names = [case.name or printable(_stem(case.image)) for case in cases]
+    names = [case.name or printable(stem_of(case.image)) for case in cases]
     namesakes = defaultdict(list)
     for index, case in enumerate(cases):
         if not case.name:

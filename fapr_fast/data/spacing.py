@@ -2,13 +2,14 @@
 
 import math
 import re
+import unicodedata
 
 from fapr_fast.data import dicom
 from fapr_fast.data.case import Case
 from fapr_fast.data.frames import FILE_FAULTS, Spacing
 
-# A decimal comma is sure only after a lone zero: "1,2" could be two numbers.
-_LENGTH = r"(0,\d+|(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*(?:mm)?"
+# "1,2" could be two numbers, but "0,2" and "1,25" have a decimal comma.
+_LENGTH = r"(0,\d+|\d,\d\d+|(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:mm)?"
 _CELL = re.compile(rf"[\[(]?\s*{_LENGTH}(?:(?:\s*[x\u00d7;\\]\s*|,?\s+|,(?=\d*\.))\s*{_LENGTH})?\s*[\])]?", re.I)
 
 
@@ -18,7 +19,7 @@ def spacing_of(case: Case) -> Spacing | None:
     The `spacing` column outranks the file's DICOM tags.
     """
     if cell := case.metadata.get("spacing", "").strip():
-        match = _CELL.fullmatch(cell)
+        match = _CELL.fullmatch(unicodedata.normalize("NFKC", cell))
         lengths = [float(text.replace(",", ".")) for text in match.groups() if text] if match else []
         stated = [(lengths[0], lengths[-1])] if lengths else []
     else:

@@ -129,6 +129,13 @@ def test_a_mask_is_never_a_scan(tmp_path, write):
     assert len(read_cases(tmp_path / "masks", images="*")) == 2
 
 
+def test_masks_that_only_a_number_sets_apart(tmp_path, write):
+    write([f"{n}_0.png" for n in NUMBERS], [f"{n}_1.png" for n in NUMBERS])
+    with pytest.raises(ValueError, match="--masks"):
+        read_cases(tmp_path)
+    assert pairs(tmp_path, images="{id}_0.png", masks="{id}_1.png") == {f"{n}_0.png": [f"{n}_1.png"] for n in NUMBERS}
+
+
 def test_blank_and_drawn_frames_stay_scans(tmp_path, write, save):
     write(["images/1.png", "images/2.png"], ["masks/1.png", "masks/2.png", "masks/3.png", "images/square.png"])
     save("images/3.png", np.zeros((48, 64), np.uint8))

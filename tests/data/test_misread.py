@@ -98,6 +98,21 @@ def test_a_refusal_names_the_option_that_mends_it(role, encode, mend, read):
     assert read(role, "png", encode, mend) == 1
 
 
+def test_square_masks_that_miss_their_lesions_until_transposed(tmp_path, save, scan):
+    for number, oval in enumerate(OVALS):
+        save(f"set/{number}.png", scan(number, (96, 96)) // np.uint8(1 + 3 * oval))
+        save(f"theirs/{number}.png", oval.T)
+        save(f"ours/{number}.png", oval)
+    with pytest.raises(ValueError, match="--transpose-predictions"):
+        read_cases(tmp_path / "set", predictions=tmp_path / "theirs")
+    with pytest.raises(ValueError, match="add --transpose-masks"):
+        read_cases(tmp_path, masks="theirs")
+    assert np.array_equal(load_truth(read_cases(tmp_path, masks="theirs", transpose_masks=True)[0])[0], OVALS[0])
+    for folder in ("theirs", "ours"):  # an audit's two folders
+        cases = read_cases(tmp_path / "set", predictions=tmp_path / folder, transpose_predictions=True)
+        assert np.array_equal(load_prediction(cases[0])[0], OVALS[0])
+
+
 def test_an_outline_that_the_edge_cuts_is_filled(tmp_path, save, scan):
     head = np.hypot((ROWS - 48) / 52, (COLUMNS - 48) / 40) < 1
     save("x.png", scan(0, (96, 96)))

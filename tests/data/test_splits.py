@@ -128,6 +128,21 @@ def test_a_shared_screen_does_not_join_every_scan():
     assert len(set(duplicates.near_duplicates([duplicates.thumbnail(screen) for screen in screens]))) >= 18
 
 
+def test_several_screens_join_no_scans_but_their_twins():
+    screens = torch.stack([phantom(90 + row % 3, 96)[0] for row in range(120)])
+    screens[..., 20:76, 20:76] = torch.stack([phantom(row % 114, 56)[0] for row in range(120)])
+    screens[114:, :, 20:76, 20:76] += 0.1 * torch.randn(6, 1, 56, 56, generator=torch.Generator().manual_seed(0))
+    labels = duplicates.near_duplicates([duplicates.thumbnail(screen) for screen in screens])
+    assert (labels[:6] == labels[114:]).all() and np.bincount(labels).max() <= 4
+
+
+def test_ddti_screens_form_no_group(real_data):
+    cases = read_cases(real_data / "ddti256/lesions.csv")
+    largest = np.bincount(duplicates.near_duplicates([duplicates.thumbnail(load_image(case)) for case in cases])).max()
+    print(f"the largest group of {len(cases)} scans has {largest}")
+    assert largest <= 30
+
+
 def test_similar_drawings_are_not_copies():
     rows, columns = torch.meshgrid(torch.arange(64.0), torch.arange(64.0), indexing="ij")
     discs = [torch.hypot(rows - y, columns - 32) < radius for y in (30, 31) for radius in (12, 13)]

@@ -74,7 +74,9 @@ def _clusters(
             rows, similar = rows[matched], similar[np.ix_(matched, matched)]
             alike = similar >= threshold
             if greys is not None:
-                alike = (similar >= COPY) & (scipy.spatial.distance.cdist(greys[rows], greys[rows], "chebyshev") <= COPY_TOLERANCE)
+                alike = (similar >= COPY) & (
+                    scipy.spatial.distance.cdist(greys[rows], greys[rows], "chebyshev") <= COPY_TOLERANCE
+                )
             if in_crowd and len(rows):
                 usual = np.sort(similar)[:, -1 - min(_FEW_SCANS, len(rows) // 2)]
                 usual = np.maximum.outer(usual, usual)

@@ -106,7 +106,7 @@ def _fit_references_transposed(shapes: _Shapes) -> bool:
 
 
 def _outline_scans_transposed(shapes: _Shapes) -> bool:
-    """Whether most shapes enclose something dark only once they are transposed. Sizes tell for oblong scans."""
+    """Whether several shapes enclose something dark only once they are transposed. Sizes tell for oblong scans."""
 
     def fits_transposed(case: Case, mask: np.ndarray) -> bool:
         with suppress(*FILE_FAULTS):
@@ -118,7 +118,7 @@ def _outline_scans_transposed(shapes: _Shapes) -> bool:
                 return bool(turned - max(*others, 0) > _CLEAR_EDGE * grey.std())
         return False
 
-    return sum(fits_transposed(*shape) for shape in shapes) >= max(3, len(shapes) * 2 / 3)
+    return sum(fits_transposed(*shape) for shape in shapes) >= _ENOUGH / 2
 
 
 def _edge_steps(mask: np.ndarray, scans: list[np.ndarray]) -> list[float]:

@@ -87,9 +87,7 @@ def _colour_values(colours: np.ndarray, labels: tuple[int, ...]) -> np.ndarray:
         from matplotlib import colormaps  # `imsave` paints greys with this map unless told otherwise
 
         found, where, counts = np.unique(values, return_inverse=True, return_counts=True)
-        distances = _apart(
-            _channels(found), colormaps["viridis"](np.arange(256), bytes=True)[:, :3]
-        )
+        distances = _apart(_channels(found), colormaps["viridis"](np.arange(256), bytes=True)[:, :3])
         if np.average(distances.min(1), weights=counts) < 8:
             return distances.argmin(1).astype(np.uint8)[where].reshape(values.shape)
     return values
@@ -166,9 +164,7 @@ def _levels(points: np.ndarray, index: np.ndarray, noise: float, wanted: np.ndar
         cores |= (brightness > (1 - _NOISE) * max(points.max(), 64 if points.max() > 1 else 0))[index]
     elif len(wanted):
         apart = ~scipy.ndimage.maximum_filter(drawn, 2 * _SOFT_EDGE)
-        cores |= apart & scipy.ndimage.binary_erosion(
-            (_apart(points, wanted).min(1) <= noise)[index]
-        )
+        cores |= apart & scipy.ndimage.binary_erosion((_apart(points, wanted).min(1) <= noise)[index])
     areas = np.bincount(index[cores], minlength=len(points))
     levels = [0] if brightness[0] <= noise else []
     while len(levels) <= MAX_LABEL + 1:

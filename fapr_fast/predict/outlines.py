@@ -30,6 +30,6 @@ class Outline:
         for ring in self._rings[: most_points // 4]:
             kept = ring[: -1 : max(1, min(step, len(ring) // 4))]
             points = ((kept * self._scale + self._shift) * grid).round().astype(int)
-            x, y, *moves = [*points[0].tolist(), *(points[1:] - points[:-1]).ravel().tolist()]
-            parts.append(f"M{x} {y}l{' '.join(map(str, moves))}z")
+            moves = " ".join(map(str, (points[1:] - points[:-1]).ravel().tolist()))
+            parts.append(f"M{points[0, 0]} {points[0, 1]}l{moves}z")
         return "".join(parts).replace(" -", "-")

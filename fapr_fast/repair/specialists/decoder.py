@@ -1,6 +1,7 @@
 """The weights of a specialist's decoder; `ops.decode` runs them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -18,8 +19,9 @@ class Level(nn.Module):
         self.norm2 = nn.GroupNorm(groups, width)
 
     def tensors(self) -> list[Tensor]:
-        norm1, norm2 = self.norm1, self.norm2
-        return [self.conv1.weight, norm1.weight, norm1.bias, self.conv2.weight, norm2.weight, norm2.bias]
+        layers: Any = self._modules  # a module's own attribute lookup shows in a small repair's time
+        norm1, norm2 = layers["norm1"], layers["norm2"]
+        return [layers["conv1"].weight, norm1.weight, norm1.bias, layers["conv2"].weight, norm2.weight, norm2.bias]
 
 
 class Decoder(nn.Module):

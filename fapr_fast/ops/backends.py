@@ -78,7 +78,7 @@ def is_exporting() -> bool:
 @asked_while_compiling
 def values_are_hidden() -> bool:
     """Whether an exporter, the tracer or a `torch.func` transform is at work, so that no code may branch on values."""
-    return is_exporting() or torch.jit.is_tracing() or bool(_transforms_active and _transforms_active())
+    return torch.compiler.is_exporting() or torch.jit.is_tracing() or bool(_transforms_active and _transforms_active())
 
 
 @asked_while_compiling
@@ -95,10 +95,10 @@ def in_reference_mode() -> bool:
 
 
 def is_watched() -> bool:
-    """Whether the compiler, a tracer, a dispatch mode or the profiler may expect to see each op."""
+    """Whether the compiler, a dispatch mode or the profiler may expect to see each op."""
     if torch.compiler.is_compiling() or not (_transforms_active and _dispatch_modes and _profiling):
         return True
-    return bool(_dispatch_modes() or _profiling() or _transforms_active() or torch.jit.is_tracing())
+    return bool(_dispatch_modes() or _profiling())
 
 
 def choose(device_type: str) -> Choice:

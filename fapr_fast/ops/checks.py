@@ -28,6 +28,13 @@ def check_maps(name: str, tensor: Tensor, channels: int | None = None) -> None:
 
 def check_companion(name: str, tensor: Tensor, shape: tuple[int, ...], first: Tensor, mixed: bool = False) -> None:
     """A tensor of this shape on `first`'s device, with its dtype unless `mixed` or autocast is on."""
+    if (
+        isinstance(tensor, Tensor)
+        and tensor.dtype is first.dtype
+        and tensor.shape == shape
+        and tensor.device == first.device
+    ):
+        return
     check_float(name, tensor)
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
@@ -53,17 +60,16 @@ def check_parameters(
 
 def has_memory(tensor: Tensor) -> bool:
     """Whether the storage holds every element. Sharding and offloading free it, and leave the shape."""
-    if tensor.is_contiguous():
-        span = tensor.numel()
-    else:
-        span = sum(map(mul, tensor.shape, strides := tensor.stride())) - sum(strides) + 1
-    needed = (tensor.storage_offset() + span) * tensor.itemsize
-    return span == 0 or (needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0)
+    needed = tensor.nbytes
+    if needed == 0:
+        return True
+    if (offset := tensor.storage_offset()) or not tensor.is_contiguous():
+        last = offset + sum(map(mul, tensor.shape, strides := tensor.stride())) - sum(strides)
+        needed = int(last + 1) * tensor.itemsize
+    return needed <= tensor.untyped_storage().nbytes() and tensor.data_ptr() != 0
 
 
-def check_readable(name: str, tensor: Tensor) -> None:
-    if tensor.dtype == torch.float64:
-        raise TypeError(f"{name} has dtype float64, for which there is no kernel")
+def check_memory(name: str, tensor: Tensor) -> None:
     if not has_memory(tensor):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but its storage has been freed or cut short")
 

@@ -100,6 +100,9 @@ class MaskKernel(Kernel):
     def launch(self, *arguments: Any) -> Tensor:
         return self.run(*arguments)
 
+    def __call__(self, *arguments: Any) -> Tensor:
+        return self.overload(*arguments) if values_are_hidden() else Kernel.__call__(self, *arguments)
+
 
 def launch(op: str, out: Tensor, masks: tuple[Tensor, ...], *arguments: Any) -> Tensor:
     """Fill the dense tensor `out` by running `op` on masks of one shape and device."""

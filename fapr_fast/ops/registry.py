@@ -9,7 +9,7 @@ from torch.nn import Parameter
 from torch.overrides import has_torch_function
 
 from fapr_fast.ops.backends import is_watched, launcher, values_are_hidden
-from fapr_fast.ops.checks import check_readable, has_memory
+from fapr_fast.ops.checks import check_memory, has_memory
 
 library = torch.library.Library("fapr", "FRAGMENT")
 _SCALARS = {bool, int, float, type(None), torch.dtype}
@@ -43,7 +43,7 @@ class Kernel:
         self.direction = "forward" if self.module == name else "backward"
         self.check = check
         self.overload = define(schema, self.check_and_launch, fake)
-        self.names = [argument.name for argument in self.overload._schema.arguments]
+        self.names = [f"{argument.name} of {name}" for argument in self.overload._schema.arguments]
         if self.direction == "backward":
             torch.library.register_autograd(self.overload, _refuse_second_derivative, lib=library)
 
@@ -51,7 +51,9 @@ class Kernel:
         for name, argument in zip(self.names, arguments, strict=False):
             for tensor in argument if isinstance(argument, list) else (argument,):
                 if isinstance(tensor, Tensor):
-                    check_readable(f"{name} of {self.module}", tensor)
+                    if tensor.dtype == torch.float64:
+                        raise TypeError(f"{name} has dtype float64, for which there is no kernel")
+                    check_memory(name, tensor)
         if self.check is not None:
             self.check(*arguments)
         return self.launch(*arguments)

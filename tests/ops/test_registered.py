@@ -117,6 +117,12 @@ def test_any_weight_of_a_repair_may_lose_its_memory(device, damage, when):
         weight.data = whole
 
 
+def test_a_repair_refuses_features_without_memory(device):
+    features = [with_storage(torch.rand(1, 4, side, side, device=device), 0) for side in (4, 2, 1)]
+    with pytest.raises(ValueError, match="freed"):
+        Repair((4, 4, 4), "compact").to(device)(torch.rand(1, 1, 8, 8, device=device), features)
+
+
 def test_the_mask_ops_run_on_a_small_stack():
     mask, results = (torch.rand(2, 1, 700, 900) < 0.6).float(), []
     before = threading.stack_size(128 * 1024)

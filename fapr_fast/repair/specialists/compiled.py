@@ -28,7 +28,8 @@ class Compiled:
     def __call__(self, method: Method, module: nn.Module, *inputs: Tensor) -> Sequence[Tensor]:
         key = method, self.adds_cuda_graphs(inputs[0])
         if key not in self.methods:
-            self.methods[key] = torch.compile(method, **self.options, **{"mode": "reduce-overhead"} if key[1] else {})
+            options = self.options | {"mode": "reduce-overhead"} if key[1] else self.options
+            self.methods[key] = torch.compile(method, **options)
         # Otherwise sizes that happen to be equal in the first call are taken to be equal always.
         with torch.fx.experimental._config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             results = self.methods[key](module, *inputs)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fapr_fast.ops.backends import launcher, runs_triton
-from fapr_fast.ops.checks import check_companion, check_maps, check_readable, half_size
+from fapr_fast.ops.checks import check_companion, check_maps, check_memory, half_size
 from fapr_fast.ops.registry import define_check
 
 Result = TypeVar("Result")
@@ -45,8 +45,7 @@ def with_checked_values(
     """The result of `run`, provided that `probability` lies in [0, 1] and the features are finite."""
     if torch.compiler.is_compiling() or not runs_triton(probability, "screen"):
         return run(_checked(probability, list(features)), features, *rest)
-    for tensor in probability, *features:
-        check_readable("an input", tensor)
+    _check_memory(probability, *features)
     # Waiting for the check before queueing the work would leave the GPU idle. No kernel's addresses depend on values.
     alarm = _alarm(probability.device, threading.get_ident())
     launcher("screen", probability.device.type).forward([probability, *features], alarm)
@@ -67,12 +66,18 @@ def _alarm(device: torch.device, thread: int) -> Tensor:
     return torch.zeros((), dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
 
 
-@torch.no_grad()
+def _check_memory(*inputs: Tensor) -> None:
+    for tensor in inputs:
+        if type(tensor) is Tensor:  # a subclass may keep its values elsewhere
+            check_memory("an input", tensor)
+
+
 def _check_values(probability: Tensor, features: Sequence[Tensor]) -> None:
     if probability.shape[0] == 0 or probability.is_meta:
         return
-    sums = [feature.sum(dtype=torch.promote_types(feature.dtype, torch.float32)) for feature in features]
-    low, high, *totals = torch.stack([*probability.aminmax(), *sums]).tolist()
+    _check_memory(probability, *features)
+    sums = [feature.detach().sum(dtype=torch.promote_types(feature.dtype, torch.float32)) for feature in features]
+    low, high, *totals = torch.stack([*probability.detach().aminmax(), *sums]).tolist()
     if math.isnan(low):
         raise ValueError("probability contains NaN")
     if low < 0 or high > 1:

@@ -31,7 +31,9 @@ def weighted_estimate(
     """The mean harm of all N cases, (1/N) sum of V h / q. The harm of a case that was not reviewed is not read."""
     reviewed, chances, harm = flags(reviewed, "reviewed"), _chances(probabilities), np.asarray(harm, dtype=float)
     case_count(harm, reviewed, chances)
-    return paired_interval(numbers(np.where(reviewed, harm, 0), "harm") / chances, groups, seed)
+    weighted = numbers(np.where(reviewed, harm, 0), "harm") / chances
+    interval = paired_interval(weighted, groups, seed)
+    return interval._replace(low=max(interval.low, 0.0)) if weighted.min() >= 0 else interval
 
 
 def _chances(probabilities: ArrayLike) -> NDArray[np.float64]:

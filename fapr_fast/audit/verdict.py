@@ -54,7 +54,7 @@ def verdict(scores: Scores, rule: ErrorRule, seed: int) -> Verdict:
             f"a change of {_points(dice)}."
         )
     if kind == _TEST:
-        caveats.append("The training cases of these masks' models are not all on record, and may include these scans.")
+        caveats.append("The models behind these masks may have seen these scans: their training is not all on record.")
     for name, table in scores.systems.items():
         if count := table.missing.sum():
             caveats.insert(0, f'Missing predictions in "{name}": {count:,} of {len(scores):,}. Each scores 0.')

@@ -39,7 +39,7 @@ class Recipe:
     augment: bool = False
     cache_gb: float = 8.0
     keep_best: bool = True  # the epoch with the best validation Dice, rather than the last
-    confidence: float = 0.9  # one-sided, that a repair's gain must have to be accepted
+    confidence: float = 0.92  # one-sided, that a gain needs; at 0.9, over one useless repair in ten can pass
 
     owner: ClassVar[str] = ""  # the presets that read a subclass's settings
     positive: ClassVar[tuple[str, ...]] = ("epochs", "batch_size", "learning_rate", "rate_factor", "clip_norm")

@@ -16,7 +16,7 @@ from fapr_fast.training.history import History, kept_epoch
 # The most Dice that lesions may lose, however many normal scans the repair clears.
 LESION_ALLOWANCE = 0.01
 # The harm that the verdict allows for although validation shows none: enough to keep useless repairs to one in ten.
-UNSEEN_HARM = 0.5
+UNSEEN_HARM = 0.4
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Simulations with a known truth. For the figures in docs/audit.md: FAPR_TRIALS=2000 pytest -s on this file."""
+"""Simulations with a known truth. For the figures in docs/audit.md: FAPR_TRIALS=1000 pytest -s on this file."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""For the error rates in docs/training.md: FAPR_TRIALS=2000 pytest -s on this file."""
+"""For the error rates in docs/training.md: FAPR_TRIALS=1000 pytest -s on this file."""
 
 import os
 from types import SimpleNamespace

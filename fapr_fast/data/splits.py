@@ -18,7 +18,7 @@ from fapr_fast.data.parallel import map_ahead
 from fapr_fast.metrics import MIN_GROUPS
 
 SHARES: dict[Split, float] = {"train": 0.7, "val": 0.1, "test": 0.2}
-VALIDATION_GROUPS = 25
+VALIDATION_GROUPS = 40
 LEAST_TRAINING_GROUPS = 5
 
 log = logging.getLogger(__name__)

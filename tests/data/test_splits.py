@@ -92,8 +92,8 @@ def test_drawn_splits_keep_groups_and_copies_together(table):
         (20, 1, (6, 10, 4)),
         (30, 3, (14, 10, 6)),
         (60, 1, (28, 20, 12)),
-        (100, 1, (55, 25, 20)),
-        (400, 1, (280, 40, 80)),
+        (200, 1, (120, 40, 40)),
+        (500, 1, (350, 50, 100)),
     ],
 )
 def test_a_small_set_gets_validation_enough_for_a_verdict(groups, scans, expected, monkeypatch):

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fapr_fast.bases.base import Size, SizeOption, size_text, working_size
@@ -28,10 +27,11 @@ TOLERANCE = 1e-4
 MAX_BYTES = 2**31 - 2**26  # protobuf's limit on one file, less room for the graph
 
 
-def export(model: Method, out: str | Path, size: SizeOption = None) -> float:
+def export(model: Method, out: str | Path, size: SizeOption = None, *, confidence: bool = False) -> float:
     """Write `model` to `out`, and return the largest difference in probability seen when the file was checked.
 
     The file takes any batch and image size. Only a model with no working size needs `size`, and then takes that alone.
+    `confidence` adds a fifth output of that name.
     """
     out, fixed = Path(out), working_size(size)
     if out.exists():
@@ -51,43 +51,39 @@ def export(model: Method, out: str | Path, size: SizeOption = None) -> float:
         require(package)
     model = copy.deepcopy(model).to("cpu", torch.float32).eval().requires_grad_(False)
     with torch.no_grad(), reference(), staged_file(out, replace=False) as scratch:
-        _convert(model, working).save(scratch, external_data=False)
+        _convert(model, working, OUTPUTS + ("confidence",) * confidence).save(scratch, external_data=False)
         return _verify(model, scratch, working)
 
 
 class _Whole(nn.Module):
     """`Method.run`, with no branch on the size or the channels of the images."""
 
-    def __init__(self, model: Method) -> None:
+    def __init__(self, model: Method, outputs: Sequence[str]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.outputs = model, outputs
 
     def forward(self, images: Tensor, prediction: Tensor | None = None) -> tuple[Tensor, ...]:
         size, working = images.shape[2:], self.model.base.size
-        images = _resize(images, working).index_select(1, torch.arange(3).clamp(max=images.shape[1] - 1))
-        result = self.model.run(images, None if prediction is None else _resize(prediction, working))
-        probability = _resize(result.probability, working and size)
+        images = resize(images, working).index_select(1, torch.arange(3).clamp(max=images.shape[1] - 1))
+        result = self.model.run(images, None if prediction is None else resize(prediction, working))
+        probability = resize(result.probability, size)
         if prediction is not None and working is not None:
-            probability = carry_over(prediction, _resize(result.steps[0], size), probability).clamp(0, 1)
-        return probability, probability >= 0.5, result.missed.clone(), result.rolled_back.clone()
+            probability = carry_over(prediction, resize(result.steps[0], size), probability).clamp(0, 1)
+        result = result._replace(probability=probability, mask=probability >= 0.5)
+        return tuple(getattr(result, name).clone() for name in self.outputs)
 
 
-def _resize(maps: Tensor, size: Sequence[int] | None) -> Tensor:
-    # Where maps grow or keep their size, antialiasing changes nothing.
-    return maps if size is None else F.interpolate(maps, size, mode="bilinear", antialias=True).clamp(0, 1)
-
-
-def _convert(model: Method, working: Size) -> Any:
+def _convert(model: Method, working: Size, outputs: Sequence[str]) -> Any:
     inputs = _scans(model, 2, 3, _other_size(model, working, (1.5, 2)))
     sides = {} if model.base.size is None else {2: "height", 3: "width"}
     shapes = {"images": {0: "batch", 1: "channels"} | sides, "prediction": {0: "batch"} | sides}
     try:
         with _quiet():
             program = torch.onnx.export(
-                _Whole(model).eval(),
+                _Whole(model, outputs).eval(),
                 tuple(inputs.values()),
                 input_names=list(inputs),
-                output_names=OUTPUTS,
+                output_names=outputs,
                 dynamic_shapes={name: shapes[name] for name in inputs},
                 opset_version=OPSET,
                 verbose=False,

@@ -14,6 +14,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--base", help="file.py:function, if the run was fitted on your own model")
     parser.add_argument("--size", type=parse_size, help="HEIGHTxWIDTH of the images, for a run at native size")
     parser.add_argument("--stage", choices=["repaired"], help="export the repair even if fit did not accept it")
+    parser.add_argument("--confidence", action="store_true", help="add each scan's confidence as a fifth output")
     parser.set_defaults(run=run)
 
 
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
 
     model = load(args.run_folder, base=args.base)
     model.accepted = model.accepted or args.stage == "repaired"
-    difference = export(model, args.out, args.size)
+    difference = export(model, args.out, args.size, confidence=args.confidence)
     print(f"Wrote {args.out}. ONNX Runtime's probabilities were within {difference:.1e} of PyTorch's.")
     if not model.accepted:
         print("fit did not accept this repair, so the file returns the base's masks; --stage repaired overrides that.")

@@ -6,9 +6,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from fapr_fast.metrics import MASK_THRESHOLD
-
-PIXELS = (1, 2, 3)
+from fapr_fast.repair.confidence import WEIGHTS, evidence, monomials
 
 
 class Calibrated(nn.Module):
@@ -41,16 +39,14 @@ class Calibrated(nn.Module):
 class Calibration(Calibrated):
     """The findings that every method has."""
 
-    unmeasured: ClassVar[dict[str, Any]] = {"faithful": False, "line": [0.0, 1.0]}
+    unmeasured: ClassVar[dict[str, Any]] = {"faithful": False, "weights": [usual for usual, _ in WEIGHTS.values()]}
     faithful: Tensor  # low precision gave the masks of FP32
-    line: Tensor  # intercept and slope, from a scan's sureness to its Dice
+    weights: Tensor  # of the evidence of a mask's Dice
+    basis: Tensor
 
-    def confidence(self, sureness: Tensor) -> Tensor:
-        return torch.addcmul(self.line[0], self.line[1], sureness).clamp(0, 1)
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("basis", monomials(), persistent=False)
 
-
-def soft_dice(probability: Tensor) -> Tensor:
-    """(N,): the Dice that the mask would have if the probabilities were true. It is 0 for an empty mask."""
-    probability = probability.detach().float()
-    mask = (probability >= MASK_THRESHOLD).float()
-    return 2 * (probability * mask).sum(PIXELS) / (probability.sum(PIXELS) + mask.sum(PIXELS)).clamp(min=1)
+    def confidence(self, probability: Tensor, sureness: Tensor) -> Tensor:
+        return (evidence(probability, sureness, self.basis) * self.weights).sum(1).sigmoid().float()

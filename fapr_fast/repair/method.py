@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from fapr_fast.metrics import MASK_THRESHOLD
 from fapr_fast.ops.backends import runs_definition
 from fapr_fast.ops.precision import low_precision
-from fapr_fast.repair.calibration import PIXELS, Calibration, soft_dice
+from fapr_fast.repair.calibration import Calibration
+from fapr_fast.repair.confidence import PIXELS, soft_dice
 from fapr_fast.repair.result import Flag, Refined, Result
 from fapr_fast.repair.scans import carry_over, check_scans, in_unit_range, is_blank, resize
 
@@ -121,21 +122,20 @@ class Method(nn.Module):
             refined = self.refine(working, output) if repaired else Refined((prior,), routed=none)
         blank = is_blank(working)
         flag = blank.to(torch.uint8) if refined.flag is None else refined.flag.masked_fill(blank, Flag.BLANK)
-        rolled_back = flag > 0 if refined.rolled_back is None else (flag > 0) | refined.rolled_back
+        flagged = flag.bool()
+        rolled_back = flagged if refined.rolled_back is None else flagged | refined.rolled_back
         rolled_back = rolled_back if self.accepted else ~none
         chosen = refined._replace(rolled_back=rolled_back).chosen()
-        sureness = soft_dice(chosen)
-        if refined.sureness is not None:
-            sureness = sureness.where(rolled_back, refined.sureness)
+        sureness = soft_dice(chosen) if chosen is not prior or refined.base_sureness is None else refined.base_sureness
         probability = resize(chosen, size)
         if prediction is not None:
             probability = carry_over(prediction, resize(prior, size), probability).clamp(0, 1)
         return Result(
             mask=probability >= MASK_THRESHOLD,
             probability=probability,
-            confidence=self.calibration.confidence(sureness).masked_fill(blank, 0),
+            confidence=self.calibration.confidence(chosen, sureness).masked_fill(flagged, 0),
             routed=~none if refined.routed is None else refined.routed,
-            cleared=(prior.amax(PIXELS) >= MASK_THRESHOLD) & (chosen.amax(PIXELS) < MASK_THRESHOLD),
+            cleared=none if chosen is prior else (prior.amax(PIXELS) >= MASK_THRESHOLD) & (sureness == 0),
             missed=none if refined.missed is None else refined.missed,
             rolled_back=rolled_back if repaired else none,
             flag=flag,

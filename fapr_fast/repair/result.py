@@ -29,11 +29,11 @@ class Refined(NamedTuple):
     rolled_back: Tensor | None = None  # no scan
     routed: Tensor | None = None  # every scan
     flag: Tensor | None = None  # Flag.NONE
-    sureness: Tensor | None = None  # (N,), the guess at the last map's Dice before calibration; its soft Dice
+    base_sureness: Tensor | None = None  # the soft Dice of the base's map, from a method that has it at hand
 
     def chosen(self) -> Tensor:
         """The last state, or the first for the scans that are rolled back."""
-        if self.rolled_back is None:
+        if self.rolled_back is None or self.states[-1] is self.states[0]:
             return self.states[-1]
         return torch.where(self.rolled_back.view(-1, 1, 1, 1), self.states[0], self.states[-1])
 

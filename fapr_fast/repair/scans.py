@@ -53,11 +53,30 @@ def is_blank(images: Tensor) -> Tensor:
 
 def resize(maps: Tensor, size: tuple[int, ...] | None) -> Tensor:
     """Resample maps in [0, 1] bilinearly, with antialiasing where they shrink. None keeps their size."""
+    if size is not None and torch.compiler.is_exporting():
+        return _resize_by_products(maps, size)
     if size is None or maps.shape[2:] == size:
         return maps
     shrinks = maps.shape[2] > size[0] or maps.shape[3] > size[1]
     exact = maps.to(torch.promote_types(maps.dtype, torch.float32))
     return F.interpolate(exact, size, mode="bilinear", antialias=bool(shrinks)).clamp(0, 1).to(maps.dtype)
+
+
+def _resize_by_products(maps: Tensor, size: tuple[int, ...]) -> Tensor:
+    """The same for any runtime, and with no branch on sizes: OpenVINO ignores the antialiasing of ONNX's Resize."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    (height, width), (new_height, new_width) = maps.shape[2:], size
+    if statically_known_true(height == new_height) and statically_known_true(width == new_width):
+        return maps
+    return (_triangles(height, new_height, maps) @ maps @ _triangles(width, new_width, maps).T).clamp(0, 1)
+
+
+def _triangles(old: int, new: int, like: Tensor) -> Tensor:
+    """(new, old) weights. Positions are whole numbers, which a runtime that computes in BF16 leaves exact."""
+    source, target = (torch.arange(1, 2 * count, 2, device=like.device) for count in (old, new))
+    weights = (2 * torch.sym_max(old, new) - (source * new - target[:, None] * old).abs()).clamp(min=0).to(like.dtype)
+    return weights / weights.sum(1, keepdim=True)
 
 
 def carry_over(prediction: Tensor, before: Tensor, after: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from fapr_fast.training.reader.task import ReaderTask
 from fapr_fast.training.session import open_session
 from fapr_fast.training.specialists.task import SpecialistsTask
 from fapr_fast.training.tasks import MethodTask
+from fapr_fast.training.trial import calibrate_confidence, run_trial
 from fapr_fast.training.verdict import Report, describe_base, judge
 
 TASKS: dict[type, type[MethodTask]] = {SecondReader: ReaderTask, Specialists: SpecialistsTask, Method: MethodTask}
@@ -87,7 +88,8 @@ def fit(
                 return report
 
         session.say(f"{base.describe()}\nDevice: {chosen}, {recipe.precision}")
-        reuses_outputs = bool(task.weights()) and not task.base_weights() and not recipe.augment
+        # With augmentation only validation can reuse the base's outputs, which is worth its masks but not its features.
+        reuses_outputs = bool(task.weights()) and not (task.base_weights() or (recipe.augment and model.reads_features))
         base_dice = session.averaged(dataset.survey(model, reuses_outputs))
         session.say(describe_base(dataset, base_dice))
         examples = repeated(task.examples(dataset.train, base_dice), recipe.epoch_scans)
@@ -96,8 +98,11 @@ def fit(
         session.reseed(recipe.epochs + 1)
         with torch.no_grad():
             task.calibrate(dataset)
-        report = judge(model, dataset, base_dice, history)
+        trial, agreement = run_trial(model, dataset, task.tries_low_precision)
+        report = judge(trial, dataset, base_dice, history)
+        report = replace(report, faithful=bool(model.calibration.faithful), agreement=agreement)
         model.accepted = report.accepted
+        calibrate_confidence(model, trial, base_dice[dataset.val])
         unless_judged.pop_all()
 
         if checkpoint and session.rank == 0:
@@ -114,7 +119,7 @@ def fit(
                 if history:
                     write_history(history, folder, report.base_dice)
         session.wait_for_all()
-        session.say(report.verdict)
+        session.say(f"{report.shortcuts}{report.verdict}")
         return report
 
 

@@ -26,6 +26,7 @@ class MethodTask(Task):
     """A method that brings its own loss and calibration."""
 
     recipe_kind: ClassVar[type[Recipe]] = Recipe
+    tries_low_precision: ClassVar[bool] = False  # a baseline is a yardstick, so it stays exact
 
     def __init__(self, model: Method, recipe: Recipe) -> None:
         super().__init__()

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fapr_fast import metrics
-from fapr_fast.repair.method import Method
-from fapr_fast.training.dataset import Dataset, dice_of
+from fapr_fast.training.dataset import Dataset
 from fapr_fast.training.history import History, kept_epoch
+from fapr_fast.training.trial import Trial
 
 # The most Dice that lesions may lose, however many normal scans the repair clears.
 LESION_ALLOWANCE = 0.01
@@ -39,6 +39,21 @@ class Report:
     normal_drawn_before: int = 0
     normal_drawn_after: int = 0
     undecided: str = ""  # why these cases can give no verdict
+    routed_rate: float = 1.0
+    cleared_lesions: int = 0
+    faithful: bool = False  # low precision gave the masks of FP32, so the run uses it
+    agreement: float | None = None  # the mean Dice between the two
+
+    @property
+    def shortcuts(self) -> str:
+        """Whole lines on how an accepted run saves time."""
+        lines = []
+        if self.agreement is not None:
+            outcome = "is faithful, so a CPU uses it" if self.faithful else "is not faithful, so the run stays in FP32"
+            lines.append(f"Low precision {outcome}: its masks agree with FP32's at Dice {100 * self.agreement:.2f}.\n")
+        if self.routed_rate < 1:
+            lines.append(f"The repair runs on the least sure scans: {self.routed_rate:.0%} of validation.\n")
+        return "".join(lines) if self.accepted else ""
 
     @property
     def verdict(self) -> str:
@@ -54,6 +69,8 @@ class Report:
                 f"; lesions alone {100 * self.lesion_gain:+.2f}; drawn on {self.normal_drawn_before} -> "
                 f"{self.normal_drawn_after} of {self.normal_scans} normal scans"
             )
+        if self.cleared_lesions:
+            figures += f"; lesions erased: {self.cleared_lesions}"
         if self.undecided:
             return (
                 f"Verdict: the repair does not beat the base on this evidence, because {self.undecided}. {figures}. "
@@ -69,16 +86,8 @@ class Report:
         return f"Verdict: the repair does not beat the base. {figures}. The run returns the base's masks."
 
 
-@torch.no_grad()
-def judge(model: Method, dataset: Dataset, base_dice: Tensor, history: History) -> Report:
-    dice, missed, rolled_back = base_dice.clone(), 0, 0
-    for batch in dataset.batches(dataset.val, "verdict"):
-        refined = model.refine(batch.images, batch.through(model).output)
-        # Without the rollback, which was chosen to hide the worst of these very cases.
-        dice[batch.indices] = dice_of(refined.states[-1], batch.truth)
-        missed += 0 if refined.missed is None else int(refined.missed.sum())
-        rolled_back += 0 if refined.rolled_back is None else int(refined.rolled_back.sum())
-    before, after, count = base_dice[dataset.val].double(), dice[dataset.val].double(), len(dataset.val)
+def judge(trial: Trial, dataset: Dataset, base_dice: Tensor, history: History) -> Report:
+    before, after, count = base_dice[dataset.val].double(), trial.dice.double(), len(dataset.val)
     groups = [dataset.cases[index].group for index in dataset.val]
     recipe = dataset.session.recipe
     changes, undecided = (after - before).numpy(), why_undecided(dataset)
@@ -93,8 +102,10 @@ def judge(model: Method, dataset: Dataset, base_dice: Tensor, history: History) 
         gain_low=max(gain.low, -1) if math.isfinite(gain.low) else None,
         gain_high=min(gain.high, 1) if math.isfinite(gain.high) else None,
         cases=count,
-        miss_rate=missed / count,
-        rollback_rate=rolled_back / count,
+        miss_rate=int(trial.missed.sum()) / count,
+        rollback_rate=int(trial.rolled_back.sum()) / count,
+        routed_rate=int(trial.routed.sum()) / count,
+        cleared_lesions=int(trial.cleared[lesion].sum()),
         best_epoch=int(kept_epoch(history, recipe.keep_best)["epoch"]) if history else None,
         history=history,
         lesion_gain=lesion_gain,

@@ -105,11 +105,12 @@ def test_neither_test_cases_nor_the_cache_nor_the_callers_generator_matter(toy, 
     torch.testing.assert_close(uncached(images).states, first(images).states, atol=1e-3, rtol=0)
 
 
-def test_a_frozen_base_runs_once_for_each_scan(toy, cases, quick_fit):
+def test_training_runs_a_frozen_base_once_for_each_scan(toy, cases, quick_fit):
     model, seen = toy.model(), []
     model.base.register_forward_hook(lambda module, inputs, output: seen.append(len(inputs[0])))
     quick_fit(model, cases, epochs=2)
-    assert sum(seen) == sum(case.split != "test" for case in cases)
+    # The verdict runs the whole model on validation, in both precisions.
+    assert sum(seen) == sum({"train": 1, "val": 3, "test": 0}[case.split] for case in cases)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 import fapr_fast as fapr
@@ -17,17 +18,22 @@ from fapr_fast.data import load_image, load_truth
 from fapr_fast.data.phantoms import write_phantoms
 from fapr_fast.export import export
 from fapr_fast.ops.backends import warn_once
+from fapr_fast.ops.precision import in_low_precision
+from fapr_fast.repair.confidence import soft_dice
 from fapr_fast.repair.reader.dinov2 import DINOv2
 from fapr_fast.repair.reader.vote import Opinions
 from fapr_fast.repair.result import Result
 from fapr_fast.training import loop
-from fapr_fast.training.reader.task import affordable_presence, proven_best
+from fapr_fast.training.reader.task import affordable_presence, proven_best, routing_threshold
 
 
 @pytest.fixture(scope="module")
 def trained(toy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reader")
     cases = fapr.read_cases(write_phantoms(folder / "phantoms", 150, 32, seed=2, normal_share=0.25))
+    for case in cases:
+        if not load_truth(case).any():  # brighter, so that a tiny reader can tell them from every lesion
+            Image.fromarray((100 + 155 * load_image(case)[0]).byte().numpy()).save(case.image)
     model = toy.reader_model()
     report = fapr.fit(model, cases, folder / "run", epochs=40, device="cpu", progress=False, **toy.FROM_SCRATCH)
     held_out = [case for case in cases if case.split == "test"]
@@ -103,9 +109,8 @@ def test_the_run_opens_without_its_first_weights_and_takes_any_batch(toy, traine
     assert copy.deepcopy(model).bfloat16()(images).probability.dtype == torch.bfloat16
 
 
-def test_it_exports_and_its_products_are_counted(trained, tmp_path):
+def test_its_products_are_counted(trained):
     model, _, _, images, _ = trained
-    assert export(model, tmp_path / "model.onnx") < 1e-4
     macs = count_macs(model.consensus.reader, images[:1])
     assert macs.nominal == macs.cross_check == macs.executed and not macs.opaque
 
@@ -218,10 +223,105 @@ def test_another_share_must_prove_itself():
     assert proven_best(torch.cat([equal, noisy, steady], 1)) == 2
 
 
-def test_clearing_normal_scans_may_cost_the_lesions_one_point():
-    after, presence = torch.tensor([0.9, 0.1, 0.2, 0.8]), torch.tensor([0.9, 0.2, 0.4, 0.6])
-    for base, threshold in (0.5, 0.2), (0.47, 0.4), (0.4, 0.6), (0.6, 0):
-        assert affordable_presence(torch.full((4,), base), after, presence) == pytest.approx(threshold, abs=0.01)
+@pytest.mark.parametrize(
+    ("lesions", "erased_by_vote", "cleared"), [(49, 0, 0), (50, 0, 1), (149, 0, 2), (100, 1, 1), (100, 3, 0), (0, 0, 0)]
+)
+def test_clearing_normal_scans_may_erase_one_lesion_in_fifty(lesions, erased_by_vote, cleared):
+    presence, drawn = 0.8 ** torch.arange(lesions), torch.arange(lesions) >= erased_by_vote
+    threshold = affordable_presence(presence, drawn, torch.ones_like(drawn))
+    assert (presence[drawn] < threshold).sum() == cleared and (threshold > 0) == (lesions > 0 and erased_by_vote < 3)
+
+
+def test_cleared_scans_are_shown(trained):
+    model, report, _, images, truth = trained
+    result, before = model(images), model.unrepaired(images).mask.flatten(1).any(1)
+    assert torch.equal(result.cleared, before & ~result.mask.flatten(1).any(1))
+    assert (result.cleared & ~truth.flatten(1).any(1)).any() and report.cleared_lesions == 0
+
+
+def test_the_threshold_reads_nearly_all_of_the_change():
+    sureness, change = torch.arange(100) / 100, (torch.arange(100) < 40).float()
+    order = torch.randperm(100)
+    assert routing_threshold(sureness[order], change[order]) == pytest.approx(0.385)  # 39 of the 40
+    for unproven in (sureness[:19], change[:19]), (sureness, 0 * change), (0 * sureness, change):
+        assert routing_threshold(*unproven) > 1
+
+
+@pytest.fixture
+def half_routed(trained):
+    model, images = copy.deepcopy(trained[0]), trained[3][:8]
+    model.consensus.read_below.fill_(soft_dice(model.unrepaired(images).probability).quantile(0.5))
+    return model, images
+
+
+def test_only_the_unsure_scans_are_read_whatever_their_batch(half_routed):
+    model, images = half_routed
+    read = []
+    for network in model.consensus.reader, model.consensus.tuned_copy.network:
+        network.register_forward_pre_hook(lambda _, inputs: read.append(len(inputs[0])))
+    result, plain = model(images), model.unrepaired(images)
+    assert read == [4, 4] and result.routed.sum() == 4 and not plain.routed.any()
+    for row in range(len(images)):
+        alone = model(images[row : row + 1])
+        for field in "probability", "confidence", "routed", "cleared", "missed":
+            torch.testing.assert_close(getattr(alone, field)[0], getattr(result, field)[row], atol=1e-4, rtol=0)
+    model.route = "all"
+    full = model(images)
+    expected = full.probability.where(result.routed.view(-1, 1, 1, 1), plain.probability)
+    torch.testing.assert_close(result.probability, expected, atol=1e-4, rtol=0)
+    assert full.routed.all() and len(result.states) == 4 and len(result.steps) == 1 + len(model.step_names())
+
+
+def test_binary_masks_are_always_read(toy, half_routed, monkeypatch):
+    model, images = half_routed
+    saved = fapr.FAPR(PredictionsBase(32, (8, 8, 8)), reader=toy.TINY_READER).eval()
+    saved.force_route(False)
+    assert saved(images, model.unrepaired(images).mask.float()).routed.all()
+    monkeypatch.setattr(type(model.base.network), "forward", lambda _, x: 1000 * (0.3 - x).sign())
+    assert model(images).routed.all()
+
+
+def test_the_file_routes_as_the_model_does(half_routed, tmp_path):
+    import onnxruntime
+
+    model, images = half_routed
+    assert export(model, tmp_path / "model.onnx", confidence=True) < 1e-4
+    session, routed = onnxruntime.InferenceSession(tmp_path / "model.onnx"), model(images).routed
+    for batch in images, images[routed][:1], images[~routed]:
+        probability, _, missed, _, confidence = map(torch.from_numpy, session.run(None, {"images": batch.numpy()}))
+        result = model(batch)
+        expected = result.probability, result.missed, result.confidence
+        torch.testing.assert_close((probability, missed, confidence), expected, atol=1e-3, rtol=0)
+
+
+def test_a_loaded_run_needs_no_no_grad(toy, trained):
+    _, _, run, images, _ = trained
+    assert not fapr.load(run, toy.base())(images).probability.requires_grad
+
+
+@pytest.fixture
+def coarse_kernels(toy, monkeypatch):
+    """Low precision that moves the base's logits by `error[0]`."""
+    forward, error = toy.Darkness.forward, [0.0]
+    monkeypatch.setattr(toy.Darkness, "forward", lambda *given: forward(*given) + error[0] * in_low_precision())
+    return error
+
+
+@pytest.mark.parametrize(("error", "faithful"), [(1e-4, True), (3.0, False)])
+def test_low_precision_is_used_only_where_fit_found_it_faithful(
+    toy, cases, quick_fit, coarse_kernels, tmp_path, error, faithful
+):
+    coarse_kernels[0], images = error, load_image(cases[0])[None]
+    report = quick_fit(toy.reader_model(), cases, tmp_path / "run", **toy.FROM_SCRATCH)
+    assert report.faithful == faithful == runs.read_record(tmp_path / "run")["report"]["faithful"]
+    assert ("stays in FP32" in replace(report, accepted=True).shortcuts) != faithful
+    fast, exact = (fapr.load(tmp_path / "run", toy.base(), precision=precision) for precision in ("auto", "fp32"))
+    fast.accepted = exact.accepted = True
+    plain = toy.base()(images).probability
+    assert torch.equal(fast(images).steps[0], plain) != faithful
+    assert torch.equal(exact(images).steps[0], plain) and torch.equal(fast.unrepaired(images).probability, plain)
+    fast.accepted = False
+    assert torch.equal(fast(images).probability, plain)
 
 
 @pytest.fixture

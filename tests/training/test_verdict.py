@@ -7,31 +7,29 @@ import numpy as np
 import pytest
 import torch
 
-from fapr_fast.repair.method import Refined
 from fapr_fast.training import Recipe
-from fapr_fast.training.dataset import Batch
 from fapr_fast.training.verdict import describe_base, judge, shows_gain
 
 TRIALS = int(os.environ.get("FAPR_TRIALS", "0"))
 
 
 def validation(lesion, group_size=1, **settings):
-    truth, rows = torch.tensor(lesion).float().view(-1, 1, 1, 1), list(range(len(lesion)))
+    rows = list(range(len(lesion)))
     return SimpleNamespace(
         train=[],
         val=rows,
         has_lesion=lesion,
         cases=[SimpleNamespace(group=row // group_size) for row in rows],
         session=SimpleNamespace(recipe=Recipe(**settings)),
-        batches=lambda *_: [Batch(rows, truth, truth, output=truth)],
     )
 
 
 def verdict(gains, normal=0, **settings):
     """Perfect masks for every scan, from a base that was `gains` worse on lesions and drew on each normal scan."""
     dataset = validation([True] * len(gains) + [False] * normal, **settings)
-    model = SimpleNamespace(base=None, refine=lambda images, output: Refined((output,)))
-    return judge(model, dataset, torch.tensor([1 - gain for gain in gains] + [0.0] * normal), [])
+    none = torch.zeros(len(dataset.val))
+    trial = SimpleNamespace(dice=1 - none, missed=none, rolled_back=none, routed=1 - none, cleared=none)
+    return judge(trial, dataset, torch.tensor([1 - gain for gain in gains] + [0.0] * normal), [])
 
 
 @pytest.mark.parametrize(

@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from fapr_fast.repair.method import Method
+from fapr_fast.bases.base import Base, BaseOutput
+from fapr_fast.repair.confidence import soft_dice
+from fapr_fast.repair.method import Method, Route
 from fapr_fast.repair.reader import tuned
 from fapr_fast.repair.reader.network import ReaderSize
-from fapr_fast.repair.reader.vote import Consensus
+from fapr_fast.repair.reader.routing import on_rows
+from fapr_fast.repair.reader.vote import READ_ALL, Consensus
 from fapr_fast.repair.result import Refined
-
-if TYPE_CHECKING:
-    from fapr_fast.bases import Base, BaseOutput
 
 RECIPE = {
     "epochs": 8,
@@ -39,9 +40,10 @@ class SecondReader(Method):
     name = "fapr"
     preset = "reader"
     reads_features = False
+    optional_route = Route("reader", "routed_rate", 1.0)
 
     def __init__(
-        self, base: "Base", reader: ReaderSize | Mapping[str, Any] | None = None, tuned_copy: bool = False
+        self, base: Base, reader: ReaderSize | Mapping[str, Any] | None = None, tuned_copy: bool = False
     ) -> None:
         super().__init__(base)
         self.consensus = Consensus(base, reader if isinstance(reader, ReaderSize) else ReaderSize(**reader or {}))
@@ -60,12 +62,21 @@ class SecondReader(Method):
         copy = () if self.consensus.tuned_copy is None else ("tuned copy",)
         return *copy, "vote with the second reader", "clearing of normal scans"
 
-    def refine(self, images: Tensor, output: "BaseOutput") -> Refined:
-        return self.read(images, output)
+    def refine(self, images: Tensor, output: BaseOutput) -> Refined:
+        # Without gradients the reader runs its fast kernels, and a caller who only wants masks need not know that.
+        with torch.set_grad_enabled(torch.is_grad_enabled() and (self.training or images.requires_grad)):
+            # Saved masks may be binary, or come from a model other than the one that the threshold was set for.
+            if self.route == "all" or self.base.needs_prediction:
+                return self.consensus(images, output)
+            sureness = soft_dice(output.probability)
+            routed = self.consensus.is_unsure(sureness)
+            states, none = (output.probability,) * (1 + len(self.step_names())), torch.zeros_like(routed)
+            unread = Refined(states, None, none, flag=none.to(torch.uint8))
+            refined = on_rows(routed, self.consensus, (images, output), unread)
+            return refined._replace(routed=routed, base_sureness=sureness)
 
-    def read(self, images: Tensor, output: "BaseOutput") -> Refined:
-        """The work on the routed scans."""
-        return self.consensus(images, output)
+    def force_route(self, taken: bool) -> None:
+        self.consensus.read_below.fill_(READ_ALL if taken else 0)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         state, prefix = args[:2]

@@ -4,15 +4,16 @@ A base has usually been trained on the cases that a repair trains on. A rule lea
 and come to trust the base, so the vote is fixed.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fapr_fast.metrics import GROSS_MISS_DICE, MASK_THRESHOLD
+from fapr_fast.metrics import GROSS_MISS_DICE
 from fapr_fast.ops.backends import warn_once
-from fapr_fast.repair.calibration import PIXELS, Calibrated
+from fapr_fast.repair.calibration import Calibrated
+from fapr_fast.repair.confidence import PIXELS, mask_of
 from fapr_fast.repair.reader.network import Reader, ReaderSize
 from fapr_fast.repair.reader.tuned import TunedCopy
 from fapr_fast.repair.result import Refined
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # The most that the base's logits count for. Saved masks are often 0 or 1, which no reader could outvote.
 MODEL_LOGIT_LIMIT, SAVED_LOGIT_LIMIT = 10.0, 4.0
+READ_ALL = 2.0  # a threshold above every soft Dice
 
 
 class Opinions(NamedTuple):
@@ -32,8 +34,10 @@ class Opinions(NamedTuple):
 
 
 class Consensus(Calibrated):
+    unmeasured: ClassVar[dict[str, Any]] = {"read_below": READ_ALL}
     share: Tensor  # the reader's, of the vote; 0 until it is trained
     least_presence: Tensor
+    read_below: Tensor  # the base's soft Dice
 
     def __init__(self, base: "Base", size: ReaderSize) -> None:
         super().__init__()
@@ -45,6 +49,10 @@ class Consensus(Calibrated):
 
     def forward(self, images: Tensor, output: "BaseOutput") -> Refined:
         return self.stages(self.opinions(images, output))
+
+    def is_unsure(self, sureness: Tensor) -> Tensor:
+        """Which scans to read, from the base's soft Dice. That of a binary mask is 1, which says nothing."""
+        return (sureness < self.read_below) | (sureness >= 1)
 
     def opinions(self, images: Tensor, output: "BaseOutput") -> Opinions:
         logits, presence = self.reader(images)
@@ -60,20 +68,22 @@ class Consensus(Calibrated):
 
     def candidate(self, opinions: Opinions, share: Tensor | float) -> tuple[Tensor, Tensor]:
         """The lesion's probability map, supposing that there is one, and the (N,) probability that there is."""
-        vote = opinions.first + share * (opinions.second - opinions.first)
+        vote = opinions.first.lerp(opinions.second, share)
         # Where the two disagree the vote is faint, so it is cut halfway between its background and its peak.
         peak, background = vote.amax(PIXELS, keepdim=True), vote.clamp(max=0)
-        floor = background.sum(PIXELS, keepdim=True) / (vote < 0).sum(PIXELS, keepdim=True).clamp(min=1)
+        floor = background.sum(PIXELS, keepdim=True) / background.sign().sum(PIXELS, keepdim=True).abs().clamp(min=1)
         # That alone would draw on every scan, so it never fills a mask that the base and the vote left empty.
         drawn = (peak >= 0) | (opinions.first.amax(PIXELS, keepdim=True) >= 0)
         cut = ((peak + floor) / 2).clamp(max=0) * (drawn & (self.share > 0))
-        return (vote - cut).sigmoid().to(opinions.prior.dtype), (opinions.presence + peak.flatten() / 2).sigmoid()
+        return (vote - cut).sigmoid_().to(opinions.prior.dtype), (opinions.presence + peak.flatten() / 2).sigmoid()
 
     def stages(self, opinions: Opinions) -> Refined:
         prior, (voted, presence) = opinions.prior, self.candidate(opinions, self.share)
         candidate = voted * (presence >= self.least_presence).view(-1, 1, 1, 1)
-        before, after = prior >= MASK_THRESHOLD, candidate >= MASK_THRESHOLD
+        before, after = mask_of(prior.detach()), mask_of(candidate.detach())
         areas = before.sum(PIXELS), after.sum(PIXELS)
-        missed = (2 * (before & after).sum(PIXELS) < GROSS_MISS_DICE * sum(areas)) & (areas[1] > 0)
+        missed = (2 * (before * after).sum(PIXELS) < GROSS_MISS_DICE * sum(areas)) & (areas[1] > 0)
         tuned = () if self.tuned_copy is None else (opinions.first.sigmoid().to(prior.dtype),)
-        return Refined((prior, *tuned, voted, candidate), None, missed)
+        return Refined(
+            (prior, *tuned, voted, candidate), None, missed, flag=torch.zeros_like(missed, dtype=torch.uint8)
+        )

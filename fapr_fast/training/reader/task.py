@@ -1,4 +1,4 @@
-"""Training the second reader, and setting the reader's share of the vote."""
+"""Training the second reader, and setting its share of the vote, its clearing and its routing."""
 
 import math
 import warnings
@@ -9,18 +9,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from fapr_fast.metrics import MASK_THRESHOLD
+from fapr_fast.repair.confidence import PIXELS, mask_of, soft_dice
 from fapr_fast.repair.losses import tversky
 from fapr_fast.repair.reader.method import SecondReader
 from fapr_fast.repair.reader.tuned import can_be_tuned, tuned_copy
+from fapr_fast.repair.reader.vote import READ_ALL
 from fapr_fast.training.dataset import Batch, Dataset, dice_of
 from fapr_fast.training.reader.recipe import ReaderRecipe
 from fapr_fast.training.tasks import MethodTask
-from fapr_fast.training.verdict import LESION_ALLOWANCE
 
 # The first is the usual one: another has to prove itself against it.
 SHARES = (0.5, 0.3, 0.4, 0.6, 0.7, 0.8, 0.9)
 SHARES_BESIDE_A_COPY = (0.3, 0.1, 0.5, 0.7, 0.9)
 STANDARD_ERRORS = 1.5
+MOST_CLEARED = 0.02  # of the validation lesions
+KEPT_CHANGE, LEAST_CASES_TO_ROUTE = 0.97, 20
 
 
 class ReaderTask(MethodTask):
@@ -30,6 +34,7 @@ class ReaderTask(MethodTask):
     recipe: ReaderRecipe
     recipe_kind = ReaderRecipe
     side: int | None = None
+    tries_low_precision = True
 
     @property
     def shares(self) -> tuple[float, ...]:
@@ -68,6 +73,7 @@ class ReaderTask(MethodTask):
         if consensus.tuned_copy is not None:
             dataset.session.say("A copy of the base is tuned too, and its weights are stored in the run")
         consensus.share.fill_(self.shares[0])
+        consensus.read_below.fill_(READ_ALL)
         knows_normal = not all(dataset.has_lesion[index] for index in dataset.train)
         consensus.least_presence.fill_(self.recipe.least_presence * knows_normal)
 
@@ -99,17 +105,24 @@ class ReaderTask(MethodTask):
 
     def calibrate(self, dataset: Dataset) -> None:
         consensus, rows = self.model.consensus, []
-        lesions = [index for index in dataset.val if dataset.has_lesion[index]]
-        for batch in dataset.batches(lesions, "calibration"):
+        for batch in dataset.batches(dataset.val, "calibration"):
             opinions = consensus.opinions(batch.images, batch.through(self.model).output)
             maps, presence = zip(*(consensus.candidate(opinions, share) for share in self.shares), strict=True)
-            dice = torch.stack([dice_of(candidate, batch.truth) for candidate in maps], 1)
-            rows.append((dice_of(opinions.prior, batch.truth), dice, torch.stack(presence, 1).cpu()))
-        if rows:
-            before, after, presences = map(torch.cat, zip(*rows, strict=True))
-            best = proven_best(after)
-            consensus.share.fill_(self.shares[best])
-            consensus.least_presence.clamp_(max=affordable_presence(before, after[:, best], presences[:, best]))
+            base_mask, has_lesion = mask_of(opinions.prior), batch.truth.amax(PIXELS).bool()
+            for_each_share = (
+                [dice_of(candidate, batch.truth) for candidate in maps],
+                [1 - dice_of(candidate, base_mask) for candidate in maps],
+                [candidate.amax(PIXELS) >= MASK_THRESHOLD for candidate in maps],
+                presence,
+            )
+            rows.append((has_lesion, soft_dice(opinions.prior), *(torch.stack(each, 1) for each in for_each_share)))
+        lesion, sureness, dice, *of_shares = (torch.cat(column).cpu() for column in zip(*rows, strict=True))
+        best = proven_best(dice[lesion])
+        change, drawn, presences = (column[:, best] for column in of_shares)
+        consensus.share.fill_(self.shares[best])
+        consensus.least_presence.clamp_(max=affordable_presence(presences[lesion], drawn[lesion], sureness[lesion] > 0))
+        cleared = drawn & (presences < consensus.least_presence.item())
+        consensus.read_below.fill_(routing_threshold(sureness, change.where(~cleared, (sureness > 0).float())))
 
 
 def mask_loss(logits: Tensor, truth: Tensor, has_lesion: Tensor) -> Tensor:
@@ -126,12 +139,23 @@ def proven_best(dice: Tensor) -> int:
     return int((gain.mean(0) - STANDARD_ERRORS * gain.std(0) / math.sqrt(len(gain))).argmax())
 
 
-def affordable_presence(before: Tensor, after: Tensor, presence: Tensor) -> float:
-    """The highest threshold that leaves these lesions' Dice within the allowance of the base's, or else 0."""
-    presence, order = presence.sort()
-    margin = (after.sum() - before.sum()) / len(after) + LESION_ALLOWANCE
-    cleared = int((after[order].cumsum(0) / len(after) < margin).sum())
-    if cleared == len(after):
-        return 1.0
-    # Well below the first lesion that has to stay, so that rounding cannot clear it.
-    return 0.99 * presence[cleared].item() if margin > 0 else 0.0
+def affordable_presence(presence: Tensor, drawn: Tensor, base_drew: Tensor) -> float:
+    """The highest threshold that erases at most `MOST_CLEARED` of these lesions, with those that the vote erased."""
+    allowed = int(MOST_CLEARED * len(presence)) - int((base_drew & ~drawn).sum())
+    if not 0 <= allowed < drawn.sum():
+        return 0.0
+    # Well below the first lesion that has to stay, so that low precision cannot clear it.
+    return 0.9 * presence[drawn].sort().values[allowed].item()
+
+
+def routing_threshold(sureness: Tensor, change: Tensor) -> float:
+    """The base's soft Dice below which nearly all of the reader's changes to the masks lie.
+
+    The gain in Dice would be the natural guide, but a few cases decide it. Changes count whether they help or harm.
+    """
+    if len(sureness) < LEAST_CASES_TO_ROUTE or change.sum() == 0:
+        return READ_ALL
+    sureness, order = sureness.sort()
+    last = sureness[int((change[order].cumsum(0) < KEPT_CHANGE * change.sum()).sum())]
+    surer = sureness[sureness > last]
+    return (last + surer[0]).item() / 2 if len(surer) else READ_ALL

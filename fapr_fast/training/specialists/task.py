@@ -21,6 +21,7 @@ class SpecialistsTask(MethodTask):
     model: Specialists
     recipe: SpecialistsRecipe
     recipe_kind = SpecialistsRecipe
+    tries_low_precision = True
 
     def prepare(self, dataset: Dataset) -> None:
         self.model.miss_router.threshold.fill_(NEVER)

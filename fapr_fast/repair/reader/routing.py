@@ -1,0 +1,57 @@
+"""Running a costly module on some of a batch's scans."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+Rows = TypeVar("Rows")  # nested tuples, whose tensors have a row for each scan
+
+
+def on_rows(chosen: Tensor, module: nn.Module, inputs: tuple[Any, ...], otherwise: Rows) -> Rows:
+    """`module(*inputs)` in the rows that are `chosen`, (N,) bool, and `otherwise` in the rest, which cost nothing."""
+    if torch.compiler.is_exporting():
+        return _as_branch(chosen, module, inputs, otherwise)
+    rows = chosen.nonzero()[:, 0]
+    if len(rows) == 0:
+        return otherwise
+    return module(*inputs) if len(rows) == len(chosen) else _merged(rows, module, inputs, otherwise)
+
+
+def _merged(rows: Tensor, work: Callable[..., Rows], inputs: tuple[Any, ...], otherwise: Rows) -> Rows:
+    parts = work(*tree_map_only(Tensor, lambda tensor: tensor.index_select(0, rows), inputs))
+    return tree_map(lambda whole, part: part if part is None else whole.index_copy(0, rows, part), otherwise, parts)
+
+
+def _as_branch(chosen: Tensor, module: nn.Module, inputs: tuple[Any, ...], otherwise: Rows) -> Rows:
+    """An ONNX `If`. `torch.cond` would hand a user's network to Dynamo, which follows less than the exporter does.
+
+    The operator beneath it wants every tensor as an operand. Its branches must give the same strides, which flat
+    tensors settle, and share no memory.
+    """
+    given = chosen, dict(module.named_parameters()) | dict(module.named_buffers()), inputs, otherwise
+
+    def some(*tensors: Tensor) -> list[Tensor]:
+        chosen, state, inputs, otherwise = _filled(given, tensors)
+        rows = chosen.nonzero()[:, 0]
+        torch._check(rows.shape[0] > 0)
+        merged = _merged(rows, lambda *parts: functional_call(module, state, parts), inputs, otherwise)
+        return [tensor.flatten() for tensor in _tensors(merged)]
+
+    def none(*tensors: Tensor) -> list[Tensor]:
+        return [tensor.flatten().clone() for tensor in _tensors(_filled(given, tensors)[-1])]
+
+    flat = torch.ops.higher_order.cond(chosen.any(), some, none, tuple(tensor.clone() for tensor in _tensors(given)))
+    return _filled(otherwise, [result.view_as(like) for result, like in zip(flat, _tensors(otherwise), strict=True)])
+
+
+def _tensors(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nest) if leaf is not None]
+
+
+def _filled(nest: Any, tensors: Any) -> Any:
+    supply = iter(tensors)
+    return tree_map_only(Tensor, lambda _: next(supply), nest)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path, PurePath
 
+from fapr_fast.data.case import listing
 from fapr_fast.data.names import ROLE_WORDS
 
 _CLUTTER = {"__macosx", "@eadir", "$recycle.bin", "dicomdir"}
@@ -87,6 +88,10 @@ def pattern_of(paths: Iterable[Path], root: Path) -> str:
         stem = "".join(head) + "{id}" + "".join(_shared([own[len(head) :][:0:-1] for own in pieces])[::-1])
     ending = "*" * (stems != uncounted) + (suffixes.pop() if len(suffixes) == 1 else ".*")
     return "/".join([*folders, stem + ending])
+
+
+def patterns_in(paths: Sequence[Path], root: Path) -> str:
+    return listing((f"{pattern_of(group, root)} ({len(group)})" for group in alike(paths)), limit=6) or "none"
 
 
 def _shared(sequences: list[list[str]]) -> list[str]:

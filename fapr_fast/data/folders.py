@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 from fapr_fast.data.arrays import is_array
 from fapr_fast.data.case import Case, listing, printable
-from fapr_fast.data.files import alike, is_pattern, matching, pattern_of, visible_files
+from fapr_fast.data.files import alike, is_pattern, matching, pattern_of, patterns_in, visible_files
 from fapr_fast.data.images import is_image, stem_of
 from fapr_fast.data.names import (
     IMAGE_WORDS,
     MASK_WORDS,
     PREDICTION_WORDS,
     ROLE_WORDS,
+    VIEW_WORDS,
     Name,
     Words,
     owners,
@@ -44,64 +45,77 @@ def read_folder(
     chosen_scans, chosen_masks = _chosen(root, images, "--images"), _chosen(root, masks, "--masks")
     files = [path for path in _files(root, skip, chosen_scans) if path not in chosen_masks]
     folder = _Folder(root, {path: stem_of(path) for path in files} | chosen_scans | chosen_masks)
-    named = {path: folder.role(path) for path in files}
     look = looks([path for path in files if not is_array(path)])
-    allowed = [path for path in look if path in chosen_scans or not images]
-    scans = [path for path in allowed if look[path] is Look.PICTURE and named[path] in ("", "image")]
-    predicted = [path for path in files if named[path] == "prediction"]
-    others = [path for path in look if named[path] != "prediction" and (look[path] or named[path] == "mask")]
+    second = set() if images else _views(folder, [path for path in look if look[path] is Look.PICTURE])
+    look = {path: kind for path, kind in look.items() if path not in second}
+    scans, others = _scans_and_masks(folder, look, chosen_scans)
+    others = list(chosen_masks) or others
     pairs = folder.pair(others, scans)
-
-    def is_scan_after_all(path: Path) -> bool:
-        """Whether a file that belongs to no scan is one itself, such as a dark frame or a drawing."""
-        if look[path] is Look.PICTURE and named[path] in ("mask", "prediction"):
-            return not scans or named[path] == "mask"
-        return named[path] in ("", "image") and (not scans or look[path] is Look.DOUBTFUL)
-
-    if late := {path for path in allowed if path not in pairs and is_scan_after_all(path)}:
-        if not scans and not images and folder.names_masks and all(look[path] is Look.MASK for path in late):
-            raise ValueError(f"{root} holds only masks. If they are the scans, add --images '*'")
-        scans = sorted({*scans, *late})
-        others, predicted = ([path for path in paths if path not in late] for paths in (others, predicted))
-        pairs = folder.pair(others, scans)
-    if masks:
-        others = list(chosen_masks)
-        pairs = folder.pair(others, scans)
     unpaired = [path for path in others if path not in pairs]
     tied = {path: found for path, found in pairs.items() if len(found.scans) > 1}
-    if tied or (len(unpaired) > max(1, len(pairs) - 1) and (masks or not images) and len(scans) > len(pairs)):
+    # Spare masks beside a few chosen scans are harmless. These may be the scans' own, under names that do not show it.
+    missed = len(unpaired) >= max(2, len(pairs)) and (len(scans) > len(pairs) or len(scans) == len(unpaired))
+    if tied or (missed and (masks or not images)):
         raise ValueError(folder.refusal(scans, others, tied))
 
-    of_scan: dict[Path, dict[Words, list[Path]]] = defaultdict(lambda: defaultdict(list))
+    masks_of = _masks_of_scans(root, pairs, united=bool(masks))
+    second |= {path for found in pairs.values() for path in found.second_pictures} - masks_of.keys()
+    if second:
+        log.warning("Left out, as second pictures of a scan: %s", patterns_in(sorted(second), root))
+    in_several = len({path.parent for path in folder.ids}) > 1
+    cases = [folder.case(scan, masks_of.get(scan, ()), in_several) for scan in scans if scan not in second]
+    if not any(case.split == "val" for case in cases):  # validation cases have to come out of a train folder
+        cases = [replace(case, split=None) if case.split == "train" else case for case in cases]
+    taken = second.union(scans)
+    if predicted := {path: path.stem for path in files if path not in taken and folder.role(path) == "prediction"}:
+        cases = paired_with(cases, root, predicted)
+    return Layout(cases, unpaired, folder.ids)
+
+
+def _views(folder: "_Folder", pictures: list[Path]) -> set[Path]:
+    """Overlays and the like, which show a scan that is there too."""
+    views = {path for path in pictures if VIEW_WORDS.intersection(folder.words(path.parent) + stem_words(path.stem))}
+    return set(folder.pair(sorted(views), [path for path in pictures if path not in views]))
+
+
+def _scans_and_masks(
+    folder: "_Folder", look: Mapping[Path, Look], chosen: Collection[Path]
+) -> tuple[list[Path], list[Path]]:
+    """Contents decide first, and names where contents cannot. Scans are taken from `chosen`, if there are any."""
+    named = {path: folder.role(path) for path in look}
+    allowed = [path for path in look if path in chosen or not chosen]
+    scans = {path for path in allowed if look[path] is Look.PICTURE and named[path] in ("", "image")}
+    masks = [
+        path
+        for path in look
+        if named[path] == "mask" or (look[path] is not Look.PICTURE and named[path] != "prediction")
+    ]
+
+    def may_be_scan(path: Path) -> bool:
+        if named[path] in ("mask", "prediction"):
+            return look[path] is Look.PICTURE and (named[path] == "mask" or not scans)
+        return path not in scans and (look[path] is Look.DOUBTFUL or not scans)
+
+    # A dark frame or a drawing looks like a mask, but belongs to no scan.
+    if doubtful := list(filter(may_be_scan, allowed)):
+        in_masks = _role(phrase_words(folder.root.name)) == "mask"
+        if in_masks and not scans and not chosen and all(look[path] is Look.MASK for path in doubtful):
+            raise ValueError(f"{folder.root} holds only masks. If they are the scans, add --images '*'")
+        scans |= set(doubtful) - folder.pair(doubtful, sorted(scans)).keys()
+    return [path for path in look if path in scans], [path for path in masks if path not in scans]
+
+
+def _masks_of_scans(root: Path, pairs: Mapping[Path, "_Pair"], united: bool) -> dict[Path, tuple[Path, ...]]:
+    kinds: dict[Path, dict[Words, list[Path]]] = defaultdict(lambda: defaultdict(list))
     for path, found in pairs.items():
-        of_scan[found.scans[0]][() if masks else found.kind].append(path)
-    for kinds in of_scan.values():  # a picture of the mask drawn on its scan, such as labelme's `label_viz`
-        if drawn := [kind for kind, paths in kinds.items() if len(kinds) > 1 and look[paths[0]] is Look.PICTURE]:
-            for kind in drawn if len(drawn) < len(kinds) else ():
-                del kinds[kind]
-    if rivals := one_truth(list(of_scan.values())):
+        kinds[found.scans[0]][() if united else found.kind].append(path)
+    if rivals := one_truth(list(kinds.values())):
         choices = " or ".join(f"--masks '{pattern_of(paths, root)}'" for paths in rivals)
         raise ValueError(
             f"scans in {root} have masks of several kinds. Say which are part of the reference: add {choices}, "
             "or several to unite them"
         )
-    if second := {path for found in pairs.values() for path in found.second_pictures} - of_scan.keys():
-        log.warning("Left out, as second pictures of a scan: %s", pattern_of(second, root))
-
-    several = len({path.parent for path in [*files, *chosen_masks]}) > 1
-    cases = []
-    for scan in (scan for scan in scans if scan not in second):
-        words = folder.words(scan.parent)
-        own = tuple(sorted(path for paths in of_scan.get(scan, {}).values() for path in paths))
-        split = None if "trainval" in words else split_in(words)
-        development = split_in(word for word in words if split_in([word]) != "val") == "train"
-        metadata = {"folder": printable("/".join(folder.parts(scan.parent)) or ".")} if several else {}
-        cases.append(Case("", scan, own, split, metadata=metadata, development=development))
-    if not any(case.split == "val" for case in cases):  # validation cases have to come out of a train folder
-        cases = [replace(case, split=None) if case.split == "train" else case for case in cases]
-    if predicted:
-        cases = paired_with(cases, root, {path: path.stem for path in predicted})
-    return Layout(cases, unpaired, folder.ids)
+    return {scan: tuple(sorted(path for paths in own.values() for path in paths)) for scan, own in kinds.items()}
 
 
 def _chosen(root: Path, patterns: Sequence[str], option: str) -> dict[Path, str]:
@@ -109,7 +123,9 @@ def _chosen(root: Path, patterns: Sequence[str], option: str) -> dict[Path, str]
     for pattern in patterns:
         if not (found := {path: name for path, name in matching(root, pattern).items() if is_image(path)}):
             present = [path for path in visible_files(root) if is_image(path)]
-            raise ValueError(f"{option} {pattern!r} matches no image in {root}, which holds {_counted(present, root)}")
+            raise ValueError(
+                f"{option} {pattern!r} matches no image in {root}, which holds {patterns_in(present, root)}"
+            )
         chosen |= found
     return chosen
 
@@ -134,10 +150,6 @@ def _files(root: Path, skip: Iterable[str | Path | None], chosen: Collection[Pat
     ]
 
 
-def _counted(paths: Sequence[Path], root: Path) -> str:
-    return listing((f"{pattern_of(group, root)} ({len(group)})" for group in alike(paths)), limit=6) or "none"
-
-
 class _Pair(NamedTuple):
     scans: list[Path]  # more than one is a tie
     kind: Words  # what sets the mask's path apart from its scan's
@@ -145,9 +157,10 @@ class _Pair(NamedTuple):
 
 
 class _Folder:
+    """What the paths below `root` say."""
+
     def __init__(self, root: Path, ids: dict[Path, str]) -> None:
         self.root, self.ids = root, ids
-        self.names_masks = _role(phrase_words(root.name)) == "mask"
         self.words = functools.cache(lambda folder: phrase_words(" ".join(self.parts(folder))))
         self.folder_role = functools.cache(
             lambda folder: next(filter(None, (_role(phrase_words(part)) for part in self.parts(folder)[::-1])), "")
@@ -162,11 +175,20 @@ class _Folder:
         of_folder = self.folder_role(path.parent)
         return of_folder if of_folder in ("mask", "prediction") else _role(stem_words(path.stem)) or of_folder
 
+    def case(self, scan: Path, masks: tuple[Path, ...], with_folder: bool) -> Case:
+        words = self.words(scan.parent)
+        split = None if "trainval" in words else split_in(words)
+        development = split_in(word for word in words if split_in([word]) != "val") == "train"
+        metadata = {"folder": printable("/".join(self.parts(scan.parent)) or ".")} if with_folder else {}
+        return Case("", scan, masks, split, metadata=metadata, development=development)
+
     def pair(self, masks: Sequence[Path], scans: Sequence[Path]) -> dict[Path, _Pair]:
+        if not masks:
+            return {}
         names = [(name, path) for path in scans for name in scan_names(self.ids[path], self.words(path.parent))]
-        files = [Name(stem_words(self.ids[path]), self.words(path.parent)) for path in masks]
+        files = [Name(self.ids[path], self.words(path.parent)) for path in masks]
         pairs = {}
-        for path, file, found in zip(masks, files, owners(files, names) if masks else [], strict=True):
+        for path, file, found in zip(masks, files, owners(files, names), strict=True):
             if not found:
                 continue
             nearest = list(dict.fromkeys(match.owner for match in found if match.distance == found[0].distance))
@@ -181,8 +203,8 @@ class _Folder:
         return pairs
 
     def refusal(self, scans: Sequence[Path], masks: Sequence[Path], tied: Mapping[Path, _Pair]) -> str:
-        cause = "most masks match no scan by name"
-        images = pattern_of(alike(scans)[0], self.root)
+        cause = "many masks match no scan by name"
+        images = pattern_of(alike(scans)[0], self.root) if scans else "PATTERN"
         if tied:
             mask, (rivals, *_) = next(iter(tied.items()))
             cause = f"{mask.name} fits {listing('/'.join((*self.parts(path.parent), path.name)) for path in rivals)}"
@@ -191,8 +213,8 @@ class _Folder:
                 cause += ", which look like channel files, and a scan must be one file"
                 images = images.replace("{id}.", "{id}_0000.")
         return (
-            f"cannot pair the files in {self.root}: {cause}. It holds the scans {_counted(scans, self.root)} and the "
-            f"masks {_counted(masks, self.root)}. Say which are which, with the part that their names share as {{id}}: "
+            f"cannot pair the files in {self.root}: {cause}. It holds the scans {patterns_in(scans, self.root)} and "
+            f"the masks {patterns_in(masks, self.root)}. Say which are which, with {{id}} for what they share: "
             f"--images '{images}' --masks '{pattern_of(alike(masks)[0], self.root)}'"
         )
 

@@ -1,8 +1,9 @@
 """What the words in file names say, and which file belongs to which scan by name."""
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import Generic, NamedTuple, TypeVar
 
@@ -14,12 +15,13 @@ Owner = TypeVar("Owner")
 IMAGE_WORDS = frozenset(["image", "images", "img", "imgs", "original", "originals", "scan", "scans"])
 MASK_WORDS = frozenset(["mask", "masks", "label", "labels", "gt", "groundtruth", "annotation", "annotations", "seg"])
 PREDICTION_WORDS = frozenset(["pred", "preds", "prediction", "predictions", "prob", "probability"])
+VIEW_WORDS = frozenset(["overlay", "overlays", "viz", "visualization", "visualisation", "preview", "superpixels"])
 ROLE_WORDS = IMAGE_WORDS | MASK_WORDS | PREDICTION_WORDS | {"segmentation"}
 
 
 def stem_words(stem: str) -> Words:
-    """Runs of letters and runs of digits, in lower case."""
-    return tuple(re.findall(r"\d+|[^\W\d_]+", name_key(printable(stem))))
+    """Runs of letters in lower case, and numbers without their leading zeros."""
+    return tuple(word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\W\d_]+", name_key(printable(stem))))
 
 
 def phrase_words(phrase: str) -> Words:
@@ -34,19 +36,21 @@ def split_in(words: Iterable[str]) -> Split | None:
 
 
 class Name(NamedTuple):
-    stem: Words
-    folder: Words = ()
+    stem: str
+    folder: Words
 
 
 class Match(NamedTuple, Generic[Owner]):
-    distance: tuple[int, int]  # how many words differ: those that say nothing known, then those that name a role
+    distance: tuple[
+        int, int, int
+    ]  # the unknown words that differ, the role words, then minus the letters spelled alike
     owner: Owner
     added: Words  # what the file's stem has and the scan's lacks
 
 
 def scan_names(stem: str, folder: Words) -> list[Name]:
     """nnU-Net's scan `x_0000` also goes with the mask `x`."""
-    return [Name(stem_words(text), folder) for text in {stem, re.sub(r"_000\d$", "_scan", stem)}]
+    return [Name(text, folder) for text in {stem, re.sub(r"_000\d$", "_scan", stem)}]
 
 
 def owners(files: Sequence[Name], scans: Sequence[tuple[Name, Owner]]) -> list[list[Match[Owner]]]:
@@ -55,11 +59,13 @@ def owners(files: Sequence[Name], scans: Sequence[tuple[Name, Owner]]) -> list[l
     A word that only one side uses, such as `tumor` or `bus`, says what a file is; the rest say whose it is. Words may
     be added to a name, or exchanged for one that names a role. Where a name repeats, the words of the folders decide.
     """
-    names = [name for name, _ in scans]
-    in_stems, in_folders = (
-        ({word for name in files for word in name[part]} & {word for name in names for word in name[part]}) - ROLE_WORDS
-        for part in (0, 1)
-    )
+    words_of = functools.cache(stem_words)
+
+    def shared(part: Callable[[Name], Words]) -> set[str]:
+        ours, theirs = ({word for name in side for word in part(name)} for side in (files, [name for name, _ in scans]))
+        return ours & theirs - ROLE_WORDS
+
+    in_stems, in_folders = shared(lambda name: words_of(name.stem)), shared(lambda name: name.folder)
 
     def parted(stem: Words, with_counters: bool = False) -> tuple[Words, Words]:
         """The words that identify a case, and the others. A counter is a number after one of those, as in `mask_1`."""
@@ -75,12 +81,13 @@ def owners(files: Sequence[Name], scans: Sequence[tuple[Name, Owner]]) -> list[l
 
     index: dict[Words, dict[Words, list[tuple[Name, Owner, Words]]]] = defaultdict(lambda: defaultdict(list))
     for name, owner in scans:
-        key, dropped = parted(name.stem)
+        key, dropped = parted(words_of(name.stem))
         index[key][place(name)].append((name, owner, dropped))
 
     def matches(file: Name) -> list[Match[Owner]]:
-        (key, added), (short, counted) = parted(file.stem), parted(file.stem, True)
-        if short and (key not in index or (short in index and file.stem[-2:] == counted[-2:] and counted[1:])):
+        stem = words_of(file.stem)
+        (key, added), (short, counted) = parted(stem), parted(stem, True)
+        if short and (key not in index or (short in index and stem[-2:] == counted[-2:] and counted[1:])):
             key, added = short, counted
         places, here = index.get(key, {}), place(file)
         if here not in places and len(places) == 1 and set(here) <= set(only := next(iter(places))):
@@ -90,7 +97,8 @@ def owners(files: Sequence[Name], scans: Sequence[tuple[Name, Owner]]) -> list[l
             unknown = [sum(word not in ROLE_WORDS for word in words) for words in (dropped, added)]
             if not all(unknown) and len({split_in(name.folder), split_in(file.folder)} - {None}) < 2:
                 roles = len(ROLE_WORDS & (set(dropped) ^ set(added)))
-                found.append(Match((sum(unknown), roles), owner, tuple(w for w in added if w not in dropped)))
+                distance = sum(unknown), roles, -len(name.stem) * (name_key(name.stem) in name_key(file.stem))
+                found.append(Match(distance, owner, tuple(w for w in added if w not in dropped)))
         return sorted(found, key=lambda match: match.distance)
 
     return [matches(file) for file in files]

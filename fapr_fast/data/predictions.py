@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fapr_fast.data.arrays import is_array
 from fapr_fast.data.case import SPLIT_SPELLINGS, Case, listing
-from fapr_fast.data.files import fixed_folder, is_pattern, matching, pattern_of, visible_files
+from fapr_fast.data.files import alike, fixed_folder, is_pattern, matching, pattern_of, patterns_in, visible_files
 from fapr_fast.data.images import is_image, stem_of
 from fapr_fast.data.names import PREDICTION_WORDS, Name, Words, owners, phrase_words, scan_names, stem_words
 from fapr_fast.data.plausible import plausible_predictions
@@ -58,6 +58,13 @@ def with_predictions(cases: Iterable[Case], folder: str | Path, split: str | Non
         words = [{word for path in paths for word in stem_words(path.stem)} for paths in (others, references)]
         if not PREDICTION_WORDS & words[0] - words[1]:
             paired = paired_with(cases, folder, files, by, split)
+    unused = list(others) or [path for path in files if real(path) not in scans]
+    if cases[1:] and unused and not any(case.prediction for case in paired):
+        raise ValueError(
+            f"no case has a prediction in {folder}, which holds {patterns_in(list(files), folder)}. Name each after "
+            f"its scan, such as {cases[0].image.name}, or give '{folder / pattern_of(alike(unused)[0], folder)}' "
+            "with the part that they share as {id}"
+        )
     return with_peers(paired)
 
 
@@ -85,7 +92,7 @@ def paired_with(
         place = (*words(case.image.parent, shared), case.split or "")
         if by != "{id}" and case.name:
             rows[row].append(row)
-            names.append((Name(stem_words(case.file_stem), place), row))
+            names.append((Name(case.file_stem, place), row))
         if case.image not in rows:
             loop = re.sub(r"_frame\d+$", "", case.name) if case.frame is not None and by != "{id}" else ""
             stems = {loop, "" if by == "{case}" else stem_of(case.image)} - {""}
@@ -93,7 +100,7 @@ def paired_with(
         rows[case.image].append(row)
 
     claims: dict[Path, tuple[Words, list[list[int]]]] = {}
-    file_names = [Name(stem_words(name), words(path.parent, folder)) for path, name in files.items()]
+    file_names = [Name(name, words(path.parent, folder)) for path, name in files.items()]
     for path, found in zip(files, owners(file_names, names), strict=True):
         if nearest := [match for match in found if match.distance == found[0].distance]:
             # A case's name outranks the stem that it shares with others, unless that is another scan's alone.

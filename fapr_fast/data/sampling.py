@@ -8,15 +8,17 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import scipy
 
 from fapr_fast.data.files import alike
 from fapr_fast.data.frames import FILE_FAULTS
-from fapr_fast.data.shades import COLOUR, MAX_LABEL, flattened, map_values
+from fapr_fast.data.shades import COLOUR, MAX_LABEL, channels, flattened, map_values
 
 Item = TypeVar("Item")
 Kind = TypeVar("Kind", bound=Hashable)
 
 _SIDE = 96  # pixels, at least, of the copy that is looked at
+_FEW = 10  # blobs
 
 
 class Look(enum.IntEnum):
@@ -70,14 +72,26 @@ def _is_flat(path: Path) -> bool | None:
     values = values[::step, ::step]
     if len(np.unique(values)) <= MAX_LABEL + 1:
         return True
-    shares = np.sort(np.histogram(values, 16)[0]) / values.size
-    if values.max() < COLOUR and shares[-3:].sum() < 0.7:  # most scans end here, quickly
+    brightness = _brightness(values)
+    shares = np.sort(np.histogram(brightness, 16)[0]) / values.size
+    if shares[-3:].sum() < 0.65:  # most scans end here, quickly
         return False
-    if flattened(values) is not None:
-        return True
-    # A probability map is flat too, but for a soft edge.
-    dark, bright = (np.mean(share) for share in (values < 0.1 * values.max(), values > 0.9 * values.max()))
-    return bool(values.max() < COLOUR and 1 - dark - bright < min(0.15, 2 * dark, 2 * bright))
+    peak = brightness.max()
+    if (flat := flattened(values)) is not None:
+        # Noise keeps to a mask's outline. A dim scan under bright text flattens too, but differs everywhere.
+        off = np.abs(brightness - _brightness(flat)) > 0.03 * peak
+        edges = scipy.ndimage.maximum_filter(flat, 5) != scipy.ndimage.minimum_filter(flat, 5)
+        strays = off & ~scipy.ndimage.maximum_filter(edges, 9)
+        if strays.mean() < 0.03 and edges.mean() < 0.3 and scipy.ndimage.label(edges)[1] <= _FEW:
+            return True
+    # A probability map is a few smooth hills on black.
+    steps = (32 * brightness / peak).round()
+    tops = (steps > 1) & (steps == scipy.ndimage.maximum_filter(steps, 5))
+    return bool(values.max() < COLOUR and (steps == 0).mean() > 0.3 and scipy.ndimage.label(tops)[1] <= _FEW)
+
+
+def _brightness(values: np.ndarray) -> np.ndarray:
+    return channels(values.ravel()).max(1).reshape(values.shape)
 
 
 def one_truth(scans: Sequence[Mapping[Kind, Sequence[Path]]]) -> list[list[Path]]:

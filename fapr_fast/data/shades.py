@@ -87,7 +87,7 @@ def _colour_values(colours: np.ndarray, labels: tuple[int, ...]) -> np.ndarray:
         from matplotlib import colormaps  # `imsave` paints greys with this map unless told otherwise
 
         found, where, counts = np.unique(values, return_inverse=True, return_counts=True)
-        distances = _apart(_channels(found), colormaps["viridis"](np.arange(256), bytes=True)[:, :3])
+        distances = _apart(channels(found), colormaps["viridis"](np.arange(256), bytes=True)[:, :3])
         if np.average(distances.min(1), weights=counts) < 8:
             return distances.argmin(1).astype(np.uint8)[where].reshape(values.shape)
     return values
@@ -98,7 +98,7 @@ def _packed(colours: np.ndarray) -> np.ndarray:
     return np.where((red == green) & (red == blue), red, COLOUR | red << 16 | green << 8 | blue)
 
 
-def _channels(values: np.ndarray) -> np.ndarray:
+def channels(values: np.ndarray) -> np.ndarray:
     """Values as points, (N, 3), whether they are greys or colours."""
     whole = values.astype(np.int64)[:, None]
     return np.where(whole >= COLOUR, whole >> [16, 8, 0] & 255, values[:, None]).astype(np.float64)
@@ -115,13 +115,13 @@ def flattened(values: np.ndarray, labels: tuple[int, ...] = ()) -> np.ndarray | 
     rows, columns = (np.flatnonzero(values.any(axis)) for axis in (1, 0))
     box = np.s_[max(rows[0] - 3, 0) : rows[-1] + 4, max(columns[0] - 3, 0) : columns[-1] + 4]
     found, index, counts = np.unique(values[box], return_inverse=True, return_counts=True)
-    index, points = index.reshape(values[box].shape), _channels(found)
+    index, points = index.reshape(values[box].shape), channels(found)
     solid = np.bincount(index[_spread(index) == 0], minlength=len(found)) > 0
     few = len(found) <= MAX_LABEL + 1
     if solid.mean() > 0.8 and len(found) <= 4 * MAX_LABEL and peak > 1:
         return values
     noise = 0.0 if few and solid.mean() > 0.5 else _NOISE * points.max()
-    wanted = _channels(np.array([label for label in labels if label > noise]))
+    wanted = channels(np.array([label for label in labels if label > noise]))
     levels, cores = _levels(points, index, noise, wanted)
     if not 2 <= len(levels) <= MAX_LABEL + 1:
         return values if few else None
@@ -147,7 +147,7 @@ def flattened(values: np.ndarray, labels: tuple[int, ...] = ()) -> np.ndarray | 
         nearest = np.where(near[..., 1:].any(-1), np.where(near, distances[index], np.inf).argmin(-1), nearest)
     shades = np.where(points[levels].max(1) > noise, found[levels], 0)
     for label in (label for label in labels if label > noise):  # JPEG turns 255 into 254
-        gaps = _apart(_channels(np.array([label])), points[levels])[0]
+        gaps = _apart(channels(np.array([label])), points[levels])[0]
         shades = np.where((gaps == gaps.min()) & (gaps <= noise), np.int32(label), shades)
     flat = np.zeros(values.shape, shades.dtype)
     flat[box] = shades[nearest]
@@ -157,8 +157,8 @@ def flattened(values: np.ndarray, labels: tuple[int, ...] = ()) -> np.ndarray | 
 def _levels(points: np.ndarray, index: np.ndarray, noise: float, wanted: np.ndarray) -> tuple[list[int], np.ndarray]:
     """The points that fill an area, black first and each beyond the others' noise, and the pixels that show it."""
     brightness = points.max(1)
-    channels = points.T[: 1 if np.ptp(points, axis=1).max() == 0 else 3].astype(np.float32)
-    cores = np.all([_spread(channel[index]) <= noise / 4 for channel in channels], 0)
+    planes = points.T[: 1 if np.ptp(points, axis=1).max() == 0 else 3].astype(np.float32)
+    cores = np.all([_spread(plane[index]) <= noise / 4 for plane in planes], 0)
     # A lesion may be too small or thin to have an inside. Then it is the brightest thing, or has a wanted shade.
     if not (drawn := cores & (brightness > noise)[index]).any():
         cores |= (brightness > (1 - _NOISE) * max(points.max(), 64 if points.max() > 1 else 0))[index]

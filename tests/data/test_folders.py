@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import openpyxl
 import pytest
+from scipy import ndimage
 
 from fapr_fast.data import load_truth, read_cases, with_predictions
 
@@ -53,6 +54,10 @@ SHIPPED = {  # the scans' pattern, the masks', and the ids
     "nerves": ("train/@.tif", "train/@_mask.tif", ["1_2", "2_1", "1_12"]),
     "a word inside": ("P@_image_s3.png", "P@_mask_s3.png", NUMBERS),
     "no known word": ("X/@.png", "Y/@-roi.png", HASHES),
+    "punctuation": ("images/@.png", "masks/@.png", ["1-2", "1_2", "1.2"]),
+    "Chinese": ("病例@.png", "病例@_标注.png", NUMBERS),
+    "zeros": ("images/@.png", "masks/00@.png", NUMBERS),
+    "zeros that matter": ("@.png", "@_mask.png", ["7", "07", "007"]),
     "a prefix": ("@.tif", "p@.tif", NUMBERS),
     "masks under images": ("images/@.png", "images/@_contorno.png", ["ana", "eva", "ines"]),
     "suffixes alone": ("@.jpg", "@.png", NUMBERS),
@@ -104,6 +109,7 @@ DOUBTS = {  # scans, masks, other masks
     "two classes": (["images/@.png"], ["masks/0/@.png"], ["masks/1/@.png"]),
     "no shared name": (["us/left_@.png"], ["roi/right_@.png"], []),
     "channels": (["imagesTr/s@_0000.png", "imagesTr/s@_0001.png"], ["labelsTr/s@.png"], []),
+    "a field of view": (["images/@_training.tif"], ["manual/@_manual1.gif"], ["mask/@_training_mask.gif"]),
     "two views": (["@_long.png", "@_trans.png"], ["@_mask.png"], []),
 }
 
@@ -127,6 +133,20 @@ def test_a_mask_is_never_a_scan(tmp_path, write):
     with pytest.raises(ValueError, match="only masks"):
         read_cases(tmp_path / "masks")
     assert len(read_cases(tmp_path / "masks", images="*")) == 2
+
+
+def test_probability_maps_and_visualisations_are_no_scans(tmp_path, write, save, lesion):
+    write([f"{kind}/{n}.jpg" for n in "12" for kind in ("JPEGImages", "SegmentationClassVisualization")])
+    for n in "12":
+        save(f"SegmentationClass/{n}.png", np.uint8(255 * ndimage.gaussian_filter(lesion * 1.0, 4)))
+    assert pairs(tmp_path) == {f"JPEGImages/{n}.jpg": [f"SegmentationClass/{n}.png"] for n in "12"}
+
+
+def test_dim_scans_under_bright_text_are_no_masks(tmp_path, write, save, scan):
+    for n in range(3):
+        save(f"{n}.png", np.pad(scan(n) // 6, ((0, 3), (0, 0)), constant_values=255))
+    write(masks=[f"{n}_roi.png" for n in range(3)])
+    assert pairs(tmp_path) == {f"{n}.png": [f"{n}_roi.png"] for n in range(3)}
 
 
 def test_masks_that_only_a_number_sets_apart(tmp_path, write):
@@ -165,7 +185,8 @@ def test_predictions_with_any_decoration(name, tmp_path, write):
 
 def test_predictions_of_other_scans_are_not_taken(tmp_path, write):
     write(["set/benign (1).png", "set/benign (2).png"], ["theirs/malignant (1).png", "theirs/malignant (2)_mask.png"])
-    assert not any(case.prediction for case in read_cases(tmp_path / "set", predictions=tmp_path / "theirs"))
+    with pytest.raises(ValueError, match=r"no case has a prediction.*malignant \(\{id\}"):
+        read_cases(tmp_path / "set", predictions=tmp_path / "theirs")
 
 
 def test_a_stem_of_two_splits_needs_the_split(tmp_path, write):

@@ -124,4 +124,6 @@ def pixels(path: Path, frame: int | None) -> np.ndarray:
     if picture.mode == "L":
         return np.asarray(picture)
     bands = (picture if picture.mode in ("RGB", "RGBA") else picture.convert("RGBA")).split()[:3]
-    return np.stack(bands).transpose(1, 2, 0)  # whole planes are quicker to compare and scale than interleaved ones
+    return np.stack([np.asarray(band) for band in bands]).transpose(
+        1, 2, 0
+    )  # whole planes are quicker to compare and scale than interleaved ones

@@ -56,6 +56,7 @@ def looks(paths: Sequence[Path]) -> dict[Path, Look]:
             found |= dict.fromkeys(part, Look.DOUBTFUL if all(flat) else Look.PICTURE)
             if sum(flat) > 1 and not all(flat):  # only a number may set them apart, as in `x_0` and `x_1`
                 masks = [path for path in part if _is_flat(path)]
+                masks = part if len(masks) > 0.75 * len(part) else masks
                 found |= dict.fromkeys(masks, Look.MASK if 3 * len(masks) > len(part) else Look.DOUBTFUL)
     return {path: found[path] for path in paths}
 
@@ -79,10 +80,9 @@ def _is_flat(path: Path) -> bool | None:
     peak = brightness.max()
     if (flat := flattened(values)) is not None:
         # Noise keeps to a mask's outline. A dim scan under bright text flattens too, but differs everywhere.
-        off = np.abs(brightness - _brightness(flat)) > 0.03 * peak
+        off = np.abs(brightness - _brightness(flat)) > (0.12 if values.max() >= COLOUR else 0.04) * peak
         edges = scipy.ndimage.maximum_filter(flat, 5) != scipy.ndimage.minimum_filter(flat, 5)
-        strays = off & ~scipy.ndimage.maximum_filter(edges, 9)
-        if strays.mean() < 0.03 and edges.mean() < 0.3 and scipy.ndimage.label(edges)[1] <= _FEW:
+        if (off & ~edges).mean() < 0.02 and edges.mean() < 0.3 and scipy.ndimage.label(edges)[1] <= _FEW:
             return True
     # A probability map is a few smooth hills on black.
     steps = (32 * brightness / peak).round()

@@ -2,16 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from fapr_fast import baselines, bases
+from fapr_fast.bases.networks.folder import no_larger_than, write_tensors
+from fapr_fast.bases.storage import WEIGHTS as BASE_WEIGHTS
 from fapr_fast.data import Case
 from fapr_fast.files import staged_folder
 from fapr_fast.repair.fapr import FAPR
@@ -19,11 +21,12 @@ from fapr_fast.repair.method import Method
 from fapr_fast.repair.reader.method import SecondReader
 from fapr_fast.repair.specialists.method import Specialists
 
-FORMAT = 1
+FORMAT = 2  # format 1 held a tuned copy whole, and had no checksum of an encoder, routing or calibrated confidence
 RECORD = "run.json"
 WEIGHTS = "weights.safetensors"
 METHODS: dict[str, type[Method]] = {FAPR.name: FAPR, **baselines.METHODS}
 
+Built = TypeVar("Built")
 _FIELDS = {"method": str, "settings": dict, "base": dict, "weights_sha256": str, "cases": dict}
 
 
@@ -31,11 +34,6 @@ def method_named(name: str) -> type[Method]:
     if name not in METHODS:
         raise ValueError(f"unknown method {name!r}: choose from {', '.join(METHODS)}")
     return METHODS[name]
-
-
-def own_state(model: Method) -> dict[str, Tensor]:
-    """The model's state without its base's."""
-    return {name: value for name, value in model.state_dict().items() if not name.startswith("base.")}
 
 
 def save(model: Method, out: str | Path, cases: Iterable[Case] = (), **details: Any) -> None:
@@ -47,28 +45,28 @@ def save(model: Method, out: str | Path, cases: Iterable[Case] = (), **details: 
 def write(model: Method, folder: Path, cases: Iterable[Case] = (), **details: Any) -> None:
     """The body of `save`, for a caller that stages the folder itself."""
     require_storable(model)
-    write_tensors(own_state(model), folder / WEIGHTS)
+    write_tensors(model.own_state(), folder / WEIGHTS)
     record = {
         "format": FORMAT,
         "method": model.name,
         "settings": model.settings(),
         "base": bases.store_base(model.base, folder, model.reads_features),
         "weights_sha256": _sha256(folder / WEIGHTS),
+        "encoder_sha256": _sha256(folder / BASE_WEIGHTS) if _has_encoder(model) else None,
         **details,
         "cases": {case.name: case.split for case in cases if case.split in ("train", "val")},
     }
     (folder / RECORD).write_text(json.dumps(record, indent=2, allow_nan=False), encoding="utf-8")
 
 
+def _has_encoder(model: Method) -> bool:
+    """Its weights are learned, so the base's fingerprint leaves them out."""
+    return model.base.needs_prediction and model.reads_features
+
+
 def require_storable(model: Method) -> None:
     if type(model) not in (SecondReader, Specialists, *baselines.METHODS.values()):
         raise TypeError(f"a run can hold only the built-in methods, not {type(model).__name__}: save its state_dict()")
-
-
-def write_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
-    # Copies, because safetensors refuses tensors that are strided or share memory.
-    copies = {name: value.to("cpu", copy=True).contiguous() for name, value in tensors.items()}
-    safetensors.torch.save_file(copies, path, metadata)
 
 
 def read_record(path: str | Path) -> dict[str, Any]:
@@ -83,7 +81,7 @@ def read_record(path: str | Path) -> dict[str, Any]:
     if newer:
         raise ValueError(f"{folder} has format version {record['format']}, newer than {FORMAT}: upgrade fapr_fast")
     with _damage(folder, RECORD):
-        if record["format"] != FORMAT:
+        if record["format"] not in (1, FORMAT):
             raise ValueError(f"there is no format version {record['format']}")
         for field, kind in _FIELDS.items():
             if not isinstance(record[field], kind):
@@ -96,6 +94,13 @@ def read_weights(folder: Path, record: Mapping[str, Any]) -> dict[str, Tensor]:
         if _sha256(folder / WEIGHTS) != record["weights_sha256"]:
             raise ValueError("its checksum is wrong")
         return safetensors.torch.load_file(folder / WEIGHTS)
+
+
+def read_report(path: str | Path, kind: Callable[..., Built]) -> Built:
+    """The run's report, as `kind(**fields)`."""
+    record = read_record(path)
+    with _damage(Path(path), RECORD):
+        return kind(**record["report"])
 
 
 def development_cases(path: str | Path) -> dict[str, str]:
@@ -118,10 +123,20 @@ def load(
     with torch.random.fork_rng([]):  # building layers draws random numbers
         restored = bases.restore_base(record["base"], folder, base)
         with _damage(folder, RECORD):
-            model = method(restored, **record["settings"])
-            needed = own_state(model).keys()
-            if odd := weights.keys() - needed or needed & model.load_state_dict(weights, strict=False).missing_keys:
+            with no_larger_than(folder / WEIGHTS):
+                model = method(restored, **record["settings"])
+            if odd := model.load_own_state(weights):
                 raise ValueError(f"the settings and the weights disagree about {min(odd)}")
+            # A setting that is left out would silently take its default.
+            for name, value in json.loads(json.dumps(model.settings())).items():
+                if record["settings"][name] != value:
+                    raise ValueError(f"its {name} is incomplete")
+            encoder = record["encoder_sha256"] if record["format"] > 1 else None
+    with _damage(folder, BASE_WEIGHTS):
+        if _has_encoder(model) and not record["base"].get("has_encoder", True):
+            raise ValueError("the method needs an encoder, and the run has none")
+        if encoder and _sha256(folder / BASE_WEIGHTS) != encoder:
+            raise ValueError("its checksum is wrong")
     model.precision, model.route = precision, route
     return model.eval()
 

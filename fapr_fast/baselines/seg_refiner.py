@@ -23,6 +23,7 @@ STRIDE = 2 ** (len(MULTIPLIERS) - 1)
 FIRST_FINE_SHARE = 0.8
 TEXTURE_WEIGHT = 5.0
 DRAWS_SIDE = 64
+MAX_STEPS = 1000
 
 
 class SegRefiner(Method):
@@ -35,6 +36,8 @@ class SegRefiner(Method):
     def __init__(self, base: "Base", preset: str = "paper", width: int | None = None, steps: int = 6) -> None:
         super().__init__(base)
         check_count("steps", steps, 2)
+        if steps > MAX_STEPS:
+            raise ValueError(f"steps must be at most {MAX_STEPS}, got {steps}")
         self.width, self.steps = resolve_width(width, preset, WIDTHS), steps
         self.unet = require("diffusers").UNet2DModel(
             in_channels=4,

@@ -24,7 +24,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--preset", default="paper", help="the size of the untrained methods (default: paper)")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--device", default="cpu", help="cpu (default) or cuda")
-    parser.add_argument("--miss-rate", type=float, help="from 0 to 1 (default: the run's, or else the paper's)")
+    parser.add_argument("--miss-rate", type=float, help="the share of scans that are routed (default: the run's)")
     parser.add_argument("--seconds", type=float, default=2.0, help="how long to time each model (default: 2)")
     add_base_options(parser, required=False)
     parser.set_defaults(run=run)
@@ -45,8 +45,8 @@ def run(args: argparse.Namespace) -> None:
         if attaching:
             raise ValueError(f"a run keeps the {' and '.join(attaching)} that it was fitted with")
         subject = runs.load(args.folder, base=args.base)
-        if miss_rate is None:
-            miss_rate = runs.read_record(args.folder).get("report", {}).get("miss_rate")
+        if miss_rate is None and subject.optional_route:
+            miss_rate = runs.read_record(args.folder).get("report", {}).get(subject.optional_route.reported_as)
     else:
         subject = open_base_from(args) if args.base else attach(UKAN(), **attaching)
     options = {name: getattr(args, name) for name in ("methods", "modes", "preset", "batch", "device")}

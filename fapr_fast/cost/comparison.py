@@ -24,7 +24,6 @@ from fapr_fast.ops.checks import check_count
 from fapr_fast.repair.fapr import FAPR
 from fapr_fast.repair.method import Method
 from fapr_fast.repair.result import Refined
-from fapr_fast.repair.specialists.method import PAPER_MISS_RATE
 
 METHODS = (FAPR.name, *baselines.METHODS)
 PAPER_SIZE = 256
@@ -54,14 +53,13 @@ def compare(
 
     `subject` is a fitted model or a base. Whatever it does not supply is built untrained, in `preset`. The scans
     have the base's working size, or 256x256 if it has none. `miss_rate` is the share of scans that take FAPR's
-    miss route, by default the paper's.
+    optional route: the miss stage, by default at the paper's rate, or the reader, by default always.
     """
     for mode in modes:
         check_options(mode, seconds)
     check_count("batch", batch, 1)
-    rate = PAPER_MISS_RATE if miss_rate is None else miss_rate
-    if not 0 <= rate <= 1:
-        raise ValueError(f"the miss rate must lie between 0 and 1, got {rate}")
+    if miss_rate is not None and not 0 <= miss_rate <= 1:
+        raise ValueError(f"the miss rate must lie between 0 and 1, got {miss_rate}")
     hardware = _describe(device)
     subject = copy.deepcopy(subject)
     base = subject.base if isinstance(subject, Method) else subject
@@ -71,6 +69,9 @@ def compare(
     inputs = [tensor.to(device, torch.float32) for tensor in ((images, masks) if base.needs_prediction else (images,))]
     # Built first, so that a wrong name or a missing extra fails before minutes of measuring.
     models = [(alone.name, alone), *_models(subject, base, methods, preset, shape)]
+
+    optional = next((model.optional_route for _, model in models if model.optional_route), None)
+    low_precision = [label for label, model in models if model.eval().takes_low_precision(inputs[0])]
 
     rows: list[Row] = []
     base_macs = count_macs(alone.to(device), *inputs)
@@ -84,8 +85,10 @@ def compare(
     conditions = {
         "base": base.describe(),
         "input": list(images.shape),
-        "miss_rate": rate,
-        "miss_rate_is_the_papers": miss_rate is None,
+        "route": optional and optional.name,
+        "miss_rate": optional.usual_share if optional and miss_rate is None else miss_rate,
+        "miss_rate_is_assumed": miss_rate is None,
+        "low_precision": low_precision,
         "hardware": hardware,
         "versions": {"torch": str(torch.__version__), "fvcore": importlib.metadata.version("fvcore")},
     }

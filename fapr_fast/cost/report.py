@@ -107,14 +107,14 @@ class Report:
 
     def __str__(self) -> str:
         conditions = self.conditions
-        title = f"Input {'x'.join(map(str, conditions['input']))}, FP32, on {conditions['hardware']}"
+        title = f"Input {'x'.join(map(str, conditions['input']))}, on {conditions['hardware']}"
         sections = [f"{title}\n{conditions['base']}", self._cost_table(), self._savings_table(), self._notes()]
         return "\n\n".join(filter(None, sections))
 
     def _cost_table(self) -> str:
         body = [
             [
-                line.label + (f", miss {line.miss_route}" if line.miss_route else ""),
+                line.label + (f", {self.conditions['route']} {line.miss_route}" if line.miss_route else ""),
                 line.mode,
                 *(value / unit for value, unit in zip(line.figures, _COLUMNS.values(), strict=True)),
             ]
@@ -139,8 +139,10 @@ class Report:
             "Peak memory is weights, what the first call keeps (native buffers, libraries), and working memory.",
         ]
         if any(row.miss_route for row in self.rows):
-            source = ", the paper's" if self.conditions["miss_rate_is_the_papers"] else ""
-            notes.append(f"Miss rate: {self.conditions['miss_rate']:.1%}{source}.")
+            source = ", assumed" if self.conditions["miss_rate_is_assumed"] else ""
+            notes.append(f"Routed share: {self.conditions['miss_rate']:.1%}{source}.")
+        fast = ", ".join(self.conditions["low_precision"])
+        notes.append(f"Precision: low for {fast} in the default mode, otherwise FP32." if fast else "Precision: FP32.")
         for row in self.rows:
             macs = row.cost.macs
             if macs.nominal != macs.cross_check:

@@ -48,7 +48,7 @@ class Method(nn.Module):
     name: ClassVar[str]
     reads_features: ClassVar[bool] = True
     has_rollback: ClassVar[bool] = False
-    optional_route: ClassVar[Route | None] = None
+    optional_route: Route | None = None
     like: Tensor  # follows `.to()`, so that it has the model's dtype and device
 
     def __init__(self, base: "Base") -> None:
@@ -142,6 +142,16 @@ class Method(nn.Module):
             steps=refined.states,
             step_gates=refined.gates,
         )
+
+    def own_state(self) -> dict[str, Tensor]:
+        """What a run or a checkpoint stores: the state without the base's weights."""
+        return {name: value for name, value in self.state_dict().items() if not name.startswith("base.")}
+
+    def load_own_state(self, state: Mapping[str, Tensor]) -> list[str]:
+        """Load what `own_state` gave, or any part of `state_dict`. Returns the names that were missing or unknown."""
+        if unknown := state.keys() - self.state_dict().keys():
+            return sorted(unknown)
+        return [name for name in self.load_state_dict(state, strict=False).missing_keys if not name.startswith("base.")]
 
     # A Python flag costs no device synchronisation; as a tensor it travels with the weights.
     def get_extra_state(self) -> Tensor:

@@ -9,8 +9,8 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
+from fapr_fast.bases.networks.folder import write_tensors
 from fapr_fast.files import clear_leftovers, require_new_folder, staged_file, staged_folder
-from fapr_fast.runs import write_tensors
 from fapr_fast.training.history import TABLE, History, write_table
 from fapr_fast.training.recipe import Recipe
 
@@ -49,9 +49,13 @@ class Checkpoint:
     def save(self, groups: Mapping[str, Tensors], history: History, scaler: Mapping[str, Any]) -> None:
         tensors = {f"{group}/{name}": value for group, members in groups.items() for name, value in members.items()}
         notes = {"identity": self.identity, "history": history, "scaler": scaler}
-        with staged_file(self.file) as scratch:
-            write_tensors(tensors, scratch, {"notes": json.dumps(notes)})
-        write_table(history, self.folder)
+        try:
+            with staged_file(self.file) as scratch:
+                write_tensors(tensors, scratch, {"notes": json.dumps(notes)})
+            write_table(history, self.folder)
+        except OSError as error:
+            advice = "mend that, then repeat the command with --resume"
+            raise OSError(f"epoch {len(history)} could not be saved in {self.folder} ({error}): {advice}") from error
 
     def load(self) -> tuple[dict[str, dict[str, Tensor]], History, dict[str, Any]]:
         """What `save` was given."""

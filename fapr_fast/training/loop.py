@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,8 +33,15 @@ class Task(nn.Module):
         """Those of `weights` whose learning rate is multiplied by the recipe's `rate_factor`."""
         return []
 
+    def undecayed_weights(self) -> list[nn.Parameter]:
+        """Those of `weights` that the recipe's `weight_decay` leaves alone."""
+        return []
+
     def changing_state(self) -> dict[str, Tensor]:
         return self.state_dict()
+
+    def load_changing_state(self, state: Mapping[str, Tensor]) -> None:
+        self.load_state_dict(state, strict=False)
 
     def prepare(self, dataset: Dataset) -> None:
         """Work that precedes the first epoch. A resumed run has it in its checkpoint."""
@@ -57,10 +65,12 @@ class Loop:
         self.task, self.dataset, self.examples, self.checkpoint = task, dataset, examples, checkpoint
         self.session = dataset.session
         self.recipe = recipe = dataset.session.recipe
-        self.weights, fast = task.weights(), task.fast_weights()
-        self.peaks = recipe.learning_rate, recipe.learning_rate * recipe.rate_factor
-        is_fast = set(fast)
-        groups = [{"params": [weight for weight in self.weights if weight not in is_fast]}, {"params": fast}]
+        self.weights, undecayed, fast = task.weights(), task.undecayed_weights(), task.fast_weights()
+        self.peaks = recipe.learning_rate, recipe.learning_rate, recipe.learning_rate * recipe.rate_factor
+        special = {*undecayed, *fast}
+        usual = [weight for weight in self.weights if weight not in special]
+        # A checkpoint numbers the weights in this order.
+        groups: list[dict[str, Any]] = [{"params": usual}, {"params": undecayed, "weight_decay": 0}, {"params": fast}]
         self.optimiser = torch.optim.Adam(
             groups, weight_decay=recipe.weight_decay, decoupled_weight_decay=recipe.decoupled_decay, fused=True
         )
@@ -93,7 +103,8 @@ class Loop:
                 f"validation Dice {100 * dice:.1f}, {row['seconds']:.1f} s"
             )
         self.optimiser.zero_grad()
-        self.task.load_state_dict(self.best, strict=False)
+        if self.best:
+            self.task.load_changing_state(self.best)
         self.task.eval()
         return self.history
 
@@ -157,7 +168,7 @@ class Loop:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         groups, self.history, scaler = checkpoint.load()
-        self.task.load_state_dict(groups.pop("current"), strict=False)
+        self.task.load_changing_state(groups.pop("current"))
         self.best = groups.pop("best", {})
         moments = {int(index): state for index, state in groups.items()}
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})

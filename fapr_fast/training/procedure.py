@@ -142,4 +142,4 @@ def _visiting(model: Method, device: str | torch.device) -> Iterator[torch.devic
 def _reopen(model: Method, run: Path) -> Report:
     """Resume a run that was killed after its folder had appeared."""
     model.load_state_dict(runs.load(run, model.base).state_dict())
-    return Report(**runs.read_record(run)["report"])
+    return runs.read_report(run, Report)

@@ -5,7 +5,6 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from fapr_fast import runs
 from fapr_fast.repair.method import Example, Method
 from fapr_fast.training.dataset import Batch, Dataset
 from fapr_fast.training.loop import Task
@@ -51,8 +50,11 @@ class MethodTask(Task):
         return own and [*own, *self.base_weights()]
 
     def changing_state(self) -> dict[str, Tensor]:
-        state = self.model.state_dict() if self.base_weights() else runs.own_state(self.model)
+        state = self.model.state_dict() if self.base_weights() else self.model.own_state()
         return {f"model.{name}": value for name, value in state.items()}
+
+    def load_changing_state(self, state: Mapping[str, Tensor]) -> None:
+        self.model.load_own_state({name.removeprefix("model."): value for name, value in state.items()})
 
     def size_for(self, dataset: Dataset) -> bool:
         """Add any part of the model that depends on the cases, and say whether there was one."""

@@ -41,7 +41,20 @@ def test_a_run_is_measured_on_both_routes_and_at_its_own_rate(tmp_path, capsys):
     assert 0 < skipped["added_executed"] < skipped["added_nominal"] / 2
     assert table["threshold", None]["added_nominal"] == 0
     printed = capsys.readouterr().out
-    assert "Miss rate: 25.0%." in printed and "same nominal count" in printed and "lower bound" not in printed
+    assert (
+        "Routed share: 25.0%.\nPrecision: FP32." in printed
+        and "same nominal count" in printed
+        and "lower bound" not in printed
+    )
+
+
+def test_a_reader_is_measured_read_and_unread_in_its_precision():
+    model = fapr.FAPR(fapr.attach(torch.nn.Conv2d(1, 1, 1), size=32), reader={"side": 28, "depth": 1, "width": 64})
+    model.calibration.faithful.fill_(True)
+    report = compare(model, [], miss_rate=0.6, seconds=0)
+    _, skipped, taken, expected = (line.figures.added_nominal for line in report.lines())
+    assert skipped == 0 < taken and expected == pytest.approx(0.6 * taken)
+    assert all(text in str(report) for text in ("reader skipped", "Routed share: 60.0%.", "low for fapr (fitted)"))
 
 
 def test_causal_bridge_net_is_shown_at_three_resolutions_and_counted_as_if_it_ran():

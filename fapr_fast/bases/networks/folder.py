@@ -187,10 +187,17 @@ def no_larger_than(weights: Path) -> Iterator[None]:
 
 
 def save_weights(module: nn.Module, path: Path) -> None:
-    # Copies, because safetensors refuses tied weights and other memory formats.
-    state = module.state_dict()
     with staged_file(path) as scratch:
-        save_file({name: state[name].cpu().clone(memory_format=torch.contiguous_format) for name in state}, scratch)
+        write_tensors(module.state_dict(), scratch)
+
+
+def write_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
+    # Copies, because safetensors refuses tensors that are strided or share memory.
+    copies = {name: value.to("cpu", copy=True).contiguous() for name, value in tensors.items()}
+    try:
+        save_file(copies, path, metadata)
+    except SafetensorError as error:  # how it reports a full disk
+        raise OSError(f"could not write weights: {error}") from None
 
 
 def load_weights(module: nn.Module, path: Path) -> None:

@@ -16,6 +16,7 @@ from fapr_fast.repair.reader.routing import on_rows
 from fapr_fast.repair.reader.vote import READ_ALL, Consensus
 from fapr_fast.repair.result import Refined
 
+COPY, CHANGE = "consensus.tuned_copy.", "tuned_change."  # prefixes in a state
 RECIPE = {
     "epochs": 8,
     "epoch_scans": 240,
@@ -40,13 +41,14 @@ class SecondReader(Method):
     name = "fapr"
     preset = "reader"
     reads_features = False
-    optional_route = Route("reader", "routed_rate", 1.0)
 
     def __init__(
         self, base: Base, reader: ReaderSize | Mapping[str, Any] | None = None, tuned_copy: bool = False
     ) -> None:
         super().__init__(base)
         self.consensus = Consensus(base, reader if isinstance(reader, ReaderSize) else ReaderSize(**reader or {}))
+        # Saved masks may be binary, or come from a model other than the one that a threshold was set for.
+        self.optional_route = None if base.needs_prediction else Route("reader", "routed_rate", 1.0)
         if tuned_copy:
             self.consensus.tuned_copy = tuned.tuned_copy(base)
         self.to(self.like.device)
@@ -65,8 +67,7 @@ class SecondReader(Method):
     def refine(self, images: Tensor, output: BaseOutput) -> Refined:
         # Without gradients the reader runs its fast kernels, and a caller who only wants masks need not know that.
         with torch.set_grad_enabled(torch.is_grad_enabled() and (self.training or images.requires_grad)):
-            # Saved masks may be binary, or come from a model other than the one that the threshold was set for.
-            if self.route == "all" or self.base.needs_prediction:
+            if self.route == "all" or self.optional_route is None:
                 return self.consensus(images, output)
             sureness = soft_dice(output.probability)
             routed = self.consensus.is_unsure(sureness)
@@ -78,9 +79,26 @@ class SecondReader(Method):
     def force_route(self, taken: bool) -> None:
         self.consensus.read_below.fill_(READ_ALL if taken else 0)
 
+    def own_state(self) -> dict[str, Tensor]:
+        """A tuned copy is too like the base to be shared, so only its difference from the base is given."""
+        state = super().own_state()
+        if self.consensus.tuned_copy is None:
+            return state
+        changes = tuned.difference(self.consensus.tuned_copy, self.base)
+        kept = {name: value for name, value in state.items() if not name.startswith(COPY)}
+        return kept | {CHANGE + name: value for name, value in changes.items()}
+
+    def load_own_state(self, state: Mapping[str, Tensor]) -> list[str]:
+        """Runs and checkpoints of format 1 hold the whole copy, which loads as it is."""
+        changes = {name.removeprefix(CHANGE): value for name, value in state.items() if name.startswith(CHANGE)}
+        if changes and self.consensus.tuned_copy is not None:
+            whole = {COPY + name: value for name, value in tuned.changed(self.base, changes).items()}
+            state = {name: value for name, value in state.items() if not name.startswith(CHANGE)} | whole
+        return super().load_own_state(state)
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         state, prefix = args[:2]
-        has_copy = any(name.startswith(f"{prefix}consensus.tuned_copy.") for name in state)
+        has_copy = any(name.startswith(prefix + COPY) for name in state)
         if has_copy and self.consensus.tuned_copy is None:
             self.consensus.tuned_copy = tuned.tuned_copy(self.base).train(self.training)
         super()._load_from_state_dict(*args, **kwargs)

@@ -26,10 +26,11 @@ class ReaderSize:
     width: int = 384  # DINOv2-small's; 768 for DINOv2-base
 
     def __post_init__(self) -> None:
-        for name, step in (("side", SIDE_STEP), ("depth", 1), ("width", HEAD_WIDTH)):
+        # The largest DINOv2 has 40 blocks of width 1536.
+        for name, step, most in (("side", SIDE_STEP, 2016), ("depth", 1, 40), ("width", HEAD_WIDTH, 1536)):
             check_count(f"the reader's {name}", value := getattr(self, name), step)
-            if value % step:
-                raise ValueError(f"the reader's {name} must be a multiple of {step}, got {value}")
+            if value % step or value > most:
+                raise ValueError(f"the reader's {name} must be a multiple of {step}, at most {most}, got {value}")
 
 
 class Reader(nn.Module):

@@ -1,5 +1,6 @@
 """A copy of a base that may learn, while the base itself stays frozen."""
 
+from collections.abc import Mapping
 from typing import Self
 
 import torch
@@ -40,3 +41,20 @@ def tuned_copy(base: Base) -> TunedCopy:
     for weight in copy.network.parameters():
         weight.requires_grad_(weight.is_floating_point())
     return copy
+
+
+def difference(copy: TunedCopy, base: Base) -> dict[str, Tensor]:
+    """How far each of the copy's weights has moved. Its buffers never do."""
+    state = copy.state_dict()
+    return {name: state[name] - weight for name, weight in _tunable(base).items()}
+
+
+def changed(base: Base, changes: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The state of the copy that has this `difference`."""
+    weights = _tunable(base).items()
+    return base.state_dict() | {name: weight + changes[name].to(weight.device) for name, weight in weights}
+
+
+def _tunable(base: Base) -> dict[str, Tensor]:
+    weights = base.get_submodule("network").named_parameters("network", remove_duplicate=False)
+    return {name: weight.detach() for name, weight in weights if weight.is_floating_point()}

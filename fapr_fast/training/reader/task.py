@@ -78,6 +78,7 @@ class ReaderTask(MethodTask):
         consensus.least_presence.fill_(self.recipe.least_presence * knows_normal)
 
     def start_epoch(self, epoch: int) -> None:
+        self.round_as_stored()
         self.side = self.recipe.side_in(epoch, self.model.consensus.reader.size.side)
 
     def frozen_weights(self) -> dict[str, Tensor]:
@@ -103,7 +104,17 @@ class ReaderTask(MethodTask):
         named = self.model.consensus.reader.named_parameters()
         return [weight for name, weight in named if weight.requires_grad and not name.startswith("encoder.")]
 
+    def undecayed_weights(self) -> list[nn.Parameter]:
+        """Decay would write a multiple of the base's weights into the difference that a run stores."""
+        copy = self.model.consensus.tuned_copy
+        return [] if copy is None else [weight for weight in copy.parameters() if weight.requires_grad]
+
+    def round_as_stored(self) -> None:
+        """The base plus a stored difference may be a last bit off the copy, and a resumed run must not be."""
+        self.model.load_own_state(self.model.own_state())
+
     def calibrate(self, dataset: Dataset) -> None:
+        self.round_as_stored()
         consensus, rows = self.model.consensus, []
         for batch in dataset.batches(dataset.val, "calibration"):
             opinions = consensus.opinions(batch.images, batch.through(self.model).output)

@@ -66,7 +66,7 @@ def _range(path: Path, values: np.ndarray) -> tuple[int, int]:
     Scanners and converters put data of any depth in 16-bit files unscaled, whatever the header says.
     """
     low, high = values.min().item(), values.max().item()
-    if not (0 if values.dtype.kind == "f" else -_DEEPEST) <= low <= high <= _DEEPEST:
+    if values.dtype.kind == "f" and not 0 <= low <= high <= _DEEPEST:
         raise ValueError(f"{path} holds values from {low} to {high}: an image's lie between 0 and {_DEEPEST}")
     if values.dtype.kind == "f" and high <= 1:
         return 0, 1

@@ -10,5 +10,7 @@ set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
+include(csrc/builds.cmake)
+add_subdirectory(csrc/frozen)
 add_subdirectory(csrc/layers)
 add_subdirectory(csrc/masks)

@@ -5,7 +5,7 @@ PIP_ARGS ?=
 PYTEST_ARGS ?= -n auto --maxprocesses 4
 
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.cmake csrc/*/*)
 export PATH := $(if $(filter /%,$(BIN)),,$(CURDIR)/)$(BIN):$(PATH)
 
 .PHONY: demo test lint benchmark install

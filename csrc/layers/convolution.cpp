@@ -71,10 +71,10 @@ struct RowSums {
 
 // Turns one segment's products for one block into output pixels.
 NOINLINE void finish(winograd::Cursor products, Index step, const Segment& segment, Index block, const View& output,
-            const Epilogue& epilogue, RowSums* sums) {
+                     RowSums* sums) {
   const Range columns{4 * segment.tiles.begin, std::min(output.width, 4 * segment.tiles.end)};
   const Index height = std::min<Index>(4, output.height - segment.top), width = columns.size();
-  Vec spare[4][4 * TileBatch::most_tiles];
+  Vec spare[4][4 * TileBatch::most_in_segment];
   Vec* rows[4];
   const bool direct = output.blocked && width % 4 == 0;
   for (int y = 0; y < 4; ++y)
@@ -89,16 +89,8 @@ NOINLINE void finish(winograd::Cursor products, Index step, const Segment& segme
     if (columns.begin == 0) *sums = RowSums{};
     for (int y = 0; y < height; ++y) sums->values += values[y], sums->squares += squares[y];
   }
-  for (int y = 0; y < height; ++y) {
-    if (epilogue.scale) {
-      const Vec scale = load(epilogue.scale + block * L), shift = load(epilogue.shift + block * L);
-      Vec *row = rows[y], residual[4 * TileBatch::most_tiles];
-      const bool adds = epilogue.residual.channels;
-      if (adds) epilogue.residual.load_block_row(segment.sample, segment.top + y, block, columns, residual);
-      for (Index x = 0; x < width; ++x) row[x] = max(Vec{}, row[x] * scale + (adds ? shift + residual[x] : shift));
-    }
-    if (!direct) output.store_block_row(segment.sample, segment.top + y, block, columns, rows[y]);
-  }
+  for (int y = 0; !direct && y < height; ++y)
+    output.store_block_row(segment.sample, segment.top + y, block, columns, rows[y]);
 }
 
 // Sums about zero are enough here: zero padding keeps a convolution's deviation comparable to its mean.
@@ -170,7 +162,7 @@ void convolve(const Input& input, const Weight& weight, const View& output, cons
         for (const Segment& segment : batch)
           for (Index block = outputs.begin; block < outputs.end; ++block)
             finish({products + segment.slot * outputs.size() + block - outputs.begin, stride}, outputs.size(), segment, block, output,
-                   epilogue, sums ? sums + segment.tile_row * output.blocks() + block : nullptr);
+                   sums ? sums + segment.tile_row * output.blocks() + block : nullptr);
       }
     });
   });

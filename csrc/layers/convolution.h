@@ -22,12 +22,10 @@ struct Plan {
   bool allows_in_place() const { return panel_parts == 1; }
 };
 
-// What happens to the results. Every part is optional.
+// What is learnt from the results, if `norm` has channels.
 struct Epilogue {
   Norm norm = {};  // its statistics are filled
   double eps = 1e-5;
-  const float *scale = nullptr, *shift = nullptr;  // then relu(result * scale + shift + residual) is stored
-  View residual = {};
 };
 
 Plan plan_convolution(const Input& input, const View& output, int threads, bool in_place = false);

@@ -5,9 +5,7 @@
 #include "context.h"
 #include "decode.h"
 #include "gated_update.h"
-#include "kan.h"
 #include "stage.h"
-#include "transformer.h"
 #include "upsample_conv.h"
 
 namespace py = pybind11;
@@ -105,24 +103,6 @@ PYBIND11_MODULE(MODULE_NAME, module) {
                                    Elements grad_weight, int threads) {
     const Index inputs = x.channels + skip.channels;
     upsample_conv_backward(doubled(x, skip), {weight, inputs}, grad, grad_x, grad_skip, {grad_weight, inputs}, threads);
-  });
-  def("conv_relu", [](View x, Elements weight, Elements scale, Elements shift, View residual, View y, int threads) {
-    const auto scales = scale.as_floats(y.channels), shifts = shift.as_floats(y.channels);
-    y.expect_writes();
-    convolve({x}, {weight, x.channels}, y, {.scale = scales.data(), .shift = shifts.data(), .residual = residual},
-             threads);
-  });
-
-  def("kan_round", [](View x, std::array<Elements, 6> w, View y, int threads) {
-    kan_round(x, {fp32(w[0]), fp32(w[1]), fp32(w[2]), fp32(w[3]), fp32(w[4]), fp32(w[5])}, y, threads);
-  });
-
-  def("transformer_block", [](Elements x, Index samples, Index tokens, Index width, std::array<Elements, 14> weights,
-                              float eps, Elements y, int threads) {
-    auto branch = [](const Elements* w) {
-      return Branch{{fp32(w[0]), fp32(w[1])}, {fp32(w[2]), fp32(w[3])}, {fp32(w[4]), fp32(w[5])}, fp32(w[6])};
-    };
-    transformer_block(fp32(x), samples, tokens, width, branch(&weights[0]), branch(&weights[7]), eps, fp32(y), threads);
   });
 
   def("decode", [](std::vector<View> features, std::vector<Elements> parameters, std::vector<Index> widths,

@@ -8,26 +8,36 @@ namespace fapr {
 // Accumulators that leave room for the operands, among 32 registers or 16.
 constexpr int accumulators = L == 16 ? 24 : 12;
 
-template <int Rows, int Columns>
+// A number format is a 32-bit word that holds one or more numbers, and the dot product of two such words.
+struct Float32 {
+  using Word = float;
+  using Words = Vec;
+  static constexpr int per_word = 1;
+  static INLINE Vec dot(Vec sum, Vec row, Vec column) { return sum + row * column; }
+};
+
+template <int Rows, int Columns, class Format = Float32>
 struct Tile {
-  Vec sums[Rows][Columns];
+  using Words = typename Format::Words;
+  Words sums[Rows][Columns];
 
   template <class Value>
   INLINE void fill(Value value) {
-    each([&](int row, int column, Vec& sum) INLINE_LAMBDA { sum = value(row, column); });
+    each([&](int row, int column, Words& sum) INLINE_LAMBDA { sum = value(row, column); });
   }
 
   INLINE void clear() {
-    fill([](int, int) INLINE_LAMBDA { return Vec{}; });
+    fill([](int, int) INLINE_LAMBDA { return Words{}; });
   }
 
   // Adds the outer product of scalars[row * stride] and the vectors at `columns`.
   INLINE void add(const float* scalars, Index stride, const float* columns) {
-    Vec vectors[Columns];
-    UNROLL for (int column = 0; column < Columns; ++column) vectors[column] = load(columns + column * L);
+    Words vectors[Columns];
+    UNROLL for (int column = 0; column < Columns; ++column) vectors[column] = Words(load(columns + column * L));
     UNROLL for (int row = 0; row < Rows; ++row) {
-      Vec scalar = splat(scalars[row * stride]);
-      UNROLL for (int column = 0; column < Columns; ++column) sums[row][column] += scalar * vectors[column];
+      const Words scalar = read<typename Format::Word>(scalars + row * stride) - Words{};
+      UNROLL for (int column = 0; column < Columns; ++column)
+        sums[row][column] = Format::dot(sums[row][column], scalar, vectors[column]);
     }
   }
 

@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <utility>
 
-#ifdef __AVX2__
+#ifdef __SSE2__
 #include <immintrin.h>
 #endif
 
@@ -79,6 +79,31 @@ INLINE Vec keep_first(Vec x, Index count) {
   Ints lanes;
   UNROLL for (int lane = 0; lane < L; ++lane) lanes[lane] = lane;
   return lanes < int32_t(std::min<Index>(count, L)) ? x : Vec{};
+}
+
+constexpr auto plus = [](Vec a, Vec b) INLINE_LAMBDA { return a + b; };
+constexpr auto larger = [](Vec a, Vec b) INLINE_LAMBDA { return max(a, b); };
+
+// Every lane of the result combines all the lanes of x.
+template <int Step = L / 2, class Combine>
+INLINE Vec across(Vec x, Combine combine) {
+  if constexpr (Step == 0) return x;
+  else return across<Step / 2>(combine(x, shuffle(x, x, [](int i) { return i ^ Step; })), combine);
+}
+
+// Lane i of the result combines all the lanes of rows[i].
+template <int Step = L / 2, class Combine>
+INLINE Vec across_each(Vec (&rows)[L], Combine combine) {
+  UNROLL for (int row = 0; row < Step; ++row)
+    rows[row] = combine(shuffle(rows[row], rows[row + Step], [](int i) { return i & Step ? L + i - Step : i; }),
+                        shuffle(rows[row], rows[row + Step], [](int i) { return i & Step ? L + i : i + Step; }));
+  if constexpr (Step == 1) return rows[0];
+  else return across_each<Step / 2>(rows, combine);
+}
+
+INLINE Vec sqrt(Vec x) {
+  UNROLL for (int lane = 0; lane < L; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
 }
 
 template <int Step>
@@ -164,10 +189,24 @@ INLINE void store(BFloat16* to, Vec x) {
   write(to, __builtin_convertvector(x != x ? Bits{} + 0x7fc0 : nearest_even, Shorts));
 }
 
+#if defined(__AVX512F__)
+INLINE __mmask16 first_lanes(Index count) { return (1 << std::max<Index>(count, 0)) - 1; }
+INLINE Vec load_masked(const float* from, Index count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
+INLINE void store_masked(float* to, Vec x, Index count) { _mm512_mask_storeu_ps(to, first_lanes(count), x); }
+#elif defined(__AVX2__)
+INLINE __m256i first_lanes(Index count) { return __m256i(keep_first(splat(-1), count)); }
+INLINE Vec load_masked(const float* from, Index count) { return _mm256_maskload_ps(from, first_lanes(count)); }
+INLINE void store_masked(float* to, Vec x, Index count) { _mm256_maskstore_ps(to, first_lanes(count), x); }
+#endif
+
 // The first min(count, L) elements, and zeros after them.
 template <class T>
 INLINE Vec load(const T* from, Index count, Index stride = 1) {
   if (count >= L && stride == 1) [[likely]] return load(from);
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<T, float>)
+    if (stride == 1) return load_masked(from, count);
+#endif
   T lanes[L] = {};
   for (Index lane = 0; lane < std::min<Index>(count, L); ++lane) lanes[lane] = from[lane * stride];
   return load(lanes);
@@ -176,6 +215,9 @@ INLINE Vec load(const T* from, Index count, Index stride = 1) {
 template <class T>
 INLINE void store(T* to, Vec x, Index count) {
   if (count >= L) [[likely]] return store(to, x);
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<T, float>) return store_masked(to, x, count);
+#endif
   T lanes[L];
   store(lanes, x);
   for (Index lane = 0; lane < count; ++lane) to[lane] = lanes[lane];

@@ -4,7 +4,9 @@
 #include <omp.h>
 #include <sys/mman.h>
 
+#include <atomic>
 #include <memory>
+#include <vector>
 
 #include "simd.h"
 
@@ -13,9 +15,16 @@ namespace fapr {
 struct Range {
   Index begin, end;
   Index size() const { return end - begin; }
+  Range part(Index index, Index parts) const { return {begin + size() * index / parts, begin + size() * (index + 1) / parts}; }
 };
 
-inline Range share(Index count, Index part, Index parts) { return {count * part / parts, count * (part + 1) / parts}; }
+inline Range share(Index count, Index part, Index parts) { return Range{0, count}.part(part, parts); }
+
+// Cuts `rows` evenly into ranges of at most `most`.
+template <class Work>
+void in_passes(Range rows, Index most, Work work) {
+  for (Index pass = 0, passes = ceil_div(rows.size(), most); pass < passes; ++pass) work(rows.part(pass, passes));
+}
 
 // Calls work(part) for each part below `parts`. The team keeps one size: resizing OpenMP's pool is slow.
 template <class Work>
@@ -30,6 +39,24 @@ template <class Work>
 void share_out(int threads, Index count, Work work) {
   int parts = std::min<Index>(threads, count);
   if (parts > 0) for_each_part(threads, parts, [&](int part) { work(part, share(count, part, parts)); });
+}
+
+// Calls work(part, task) for each task, with part < threads. A thread starts on its own share, which keeps
+// neighbouring tasks in one cache, and then helps the others, since cores seldom run equally fast.
+template <class Work>
+void for_each_task(int threads, Index count, Work work) {
+  struct alignas(64) Taken {
+    std::atomic<Index> count;
+  };
+  const int parts = std::min<Index>(threads, count);
+  std::vector<Taken> taken(parts);
+  for_each_part(threads, parts, [&](int part) {
+    for (int step = 0; step < parts; ++step) {
+      const int owner = (part + step) % parts;
+      const Range tasks = share(count, owner, parts);
+      for (Index task; (task = tasks.begin + taken[owner].count++) < tasks.end;) work(part, task);
+    }
+  });
 }
 
 // A block this large comes fresh from the system, where faulting in small pages can cost more than the op.

@@ -19,6 +19,8 @@ inline Index position_stride(Index vectors) { return (ceil_div(vectors, cache_li
 class TileBatch {
  public:
   static constexpr Index most_tiles = 96;
+  // A segment's pixels pass through the stack, which may be as small as 128 KB.
+  static constexpr Index most_in_segment = 32;
 
   static Index scratch_for(Index blocks, Index capacity) {
     return winograd::positions * position_stride(blocks * capacity);
@@ -42,7 +44,7 @@ class TileBatch {
     for (Index row = tile_rows.begin; row < tile_rows.end; ++row) {
       window.move_to(row);
       for (Index tile = 0; tile < across;) {
-        Range tiles{tile, std::min(across, tile + capacity - count)};
+        Range tiles{tile, std::min({across, tile + capacity - count, tile + most_in_segment})};
         transform(window, tiles);
         segments_[segment_count_++] = {row, row / per_sample, row % per_sample * 4, tiles, count};
         count += tiles.size(), tile = tiles.end;

@@ -40,6 +40,29 @@ INLINE Line<4> output(Line<6> m) {
           m[5] + a * a2 * odd_a + b * b2 * odd_b};
 }
 
+template <int Side>
+struct Tiling;
+
+template <>
+struct Tiling<4> {
+  // The most that `input`, along both axes, makes of a tile whose Euclidean length is 1.
+  static constexpr float gain = 2 + (a2 + b2) * (a2 + b2);
+  static constexpr auto &input = winograd::input;
+  static constexpr auto &filter = winograd::filter;
+  static constexpr auto &output = winograd::output;
+};
+
+// F(2x2, 3x3) saves fewer multiplications, but its transformed weights are less than half as large.
+template <>
+struct Tiling<2> {
+  static constexpr float gain = 2;
+  static INLINE Line<4> input(Line<4> d) { return {d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]}; }
+  static INLINE Line<4> filter(Line<3> g) {
+    return {g[0], 0.5f * (g[0] + g[2] + g[1]), 0.5f * (g[0] + g[2] - g[1]), g[2]};
+  }
+  static INLINE Line<2> output(Line<4> m) { return {m[0] + m[1] + m[2], m[1] - m[2] + m[3]}; }
+};
+
 // The transposes of `output` and `filter`, for the weight's gradient.
 INLINE Line<6> output_transposed(Line<4> y) {
   Vec even_a = y[0] + a2 * y[2], odd_a = y[1] + a2 * y[3], even_b = y[0] + b2 * y[2], odd_b = y[1] + b2 * y[3];
@@ -85,13 +108,13 @@ struct Cursor {
 };
 
 // Into the Winograd domain. Each pass through it swaps the axes, so coming back swaps them again.
-template <size_t In, class Get>
-INLINE void scatter(Line<6> transform(Line<In>), Get get, Cursor to) {
+template <size_t In, size_t Out, class Get>
+INLINE void scatter(Line<Out> transform(Line<In>), Get get, Cursor to) {
   both_axes(transform, get, [&](int, int, Vec value) INLINE_LAMBDA { to.next() = value; });
 }
 
-template <size_t Out, class Put>
-INLINE void gather(Line<Out> transform(Line<6>), Cursor from, Put put) {
+template <size_t In, size_t Out, class Put>
+INLINE void gather(Line<Out> transform(Line<In>), Cursor from, Put put) {
   both_axes(
       transform, [&](int, int) INLINE_LAMBDA { return from.next(); },
       [&](int column, int row, Vec value) INLINE_LAMBDA { put(row, column, value); });

@@ -1,8 +1,9 @@
 """Any PyTorch segmentor as a base."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -15,13 +16,26 @@ from fapr_fast.bases.discovery.layout import resample
 from fapr_fast.bases.discovery.taps import install_hooks, run_tapped
 from fapr_fast.bases.discovery.trace import Trace
 from fapr_fast.bases.discovery.wiring import NATIVE_PROBE, Wiring, first_weight, probe, probe_inputs
-from fapr_fast.bases.fusion.fused_pass import FusedPass
-from fapr_fast.bases.preprocessing import Preprocess, preprocess_name, preprocessed, resolve_preprocess, with_channels
+from fapr_fast.bases.fusion.fused_pass import fused_pass
+from fapr_fast.bases.fusion.recording import Forward
+from fapr_fast.bases.preprocessing import (
+    IMAGENET_AFFINES,
+    PREPROCESSING,
+    Preprocess,
+    preprocess_name,
+    preprocessed,
+    resolve_preprocess,
+    with_channels,
+)
 from fapr_fast.bases.snapshot import frozen_copy, tensors_in
 from fapr_fast.ops.checks import autocast_dtype, check_count
+from fapr_fast.ops.frozen.native import takes
+from fapr_fast.ops.frozen.packing import Packing
+from fapr_fast.ops.frozen.resample import interleave
+from fapr_fast.ops.precision import in_low_precision
 
 
-class AttachedBase(Base):
+class AttachedBase(Packing, Base):
     """A frozen network, with the preprocessing before it and the taps inside it. It owns the network."""
 
     def __init__(
@@ -33,23 +47,8 @@ class AttachedBase(Base):
         self.wiring = wiring
         # How to build the network again, for one that came from a folder.
         self.config: dict[str, Any] | None = None
-        # A network with its own pyramid has its own fast path, and a recording holds for one size only.
-        fuses = fuse and self.size and not wiring.has_own_pyramid
-        # One pass with the features and one without. Each is built when it is first used.
-        self._fused = {True: FusedPass(), False: FusedPass()} if fuses else {}
+        self.fuse = fuse
         install_hooks(network, wiring.taps)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._drop_fused()
-        return super()._apply(fn, recurse)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._drop_fused()
-        super()._load_from_state_dict(*args, **kwargs)
-
-    def _drop_fused(self) -> None:
-        for fused in self._fused.values():
-            fused.clear()
 
     def train(self, mode: bool = True) -> Self:
         # Not passed on to the network, whose BatchNorm statistics must stay as they are.
@@ -72,13 +71,20 @@ class AttachedBase(Base):
             # Many models reshape with -1, which an empty batch makes ambiguous.
             empty = (images.new_empty(0, count, *grid) for count, grid in zip(channels, sizes, strict=True))
             return BaseOutput(images[:, :1], images[:, :1], tuple(empty))
-        inputs = self._inputs(images, preprocess or self.preprocess)
-        padded = inputs.shape[2], inputs.shape[3]
-        plain, fused = self._scores_and_taps if channels else self._scores, self._fused.get(bool(channels))
-        if fused is not None and size == self.size and not torch.is_grad_enabled() and fused.suits(inputs):
-            scores, *tapped = fused(self.network, plain, inputs)
+        # A network with its own pyramid has its own fast path, and a recording holds for one size only.
+        fuses = size == self.size and not self.wiring.has_own_pyramid and not torch.is_grad_enabled() and takes(images)
+        fuses = fuses and (self.fuse or in_low_precision())
+        preprocess = preprocess or self.preprocess
+        if fuses and preprocess is PREPROCESSING["imagenet"] and self._takes_plain_rgb():
+            inputs = interleave(images, IMAGENET_AFFINES)
         else:
-            scores, *tapped = plain(inputs)
+            inputs = self._inputs(images, preprocess)
+        padded = inputs.shape[2], inputs.shape[3]
+        run: Forward = self._scores_and_taps if channels else self._scores
+        if fuses:
+            weights = self.packs.tensors_of(self.network)
+            run = self.packs.get(weights, partial(fused_pass, run, inputs.shape[1:]), bool(channels)) or run
+        scores, *tapped = run(inputs)
         probability, logits = self.wiring.head(scores, padded, images.dtype)
         features = [resample(maps, level_size(padded, level)) for level, maps in enumerate(tapped, 1)]
         if autocast_dtype(images) is None:
@@ -87,6 +93,11 @@ class AttachedBase(Base):
             probability, logits = _cropped(probability, size), _cropped(logits, size)
             features = [_cropped(maps, grid) for maps, grid in zip(features, sizes, strict=True)]
         return BaseOutput(probability, logits, tuple(features))
+
+    def _takes_plain_rgb(self) -> bool:
+        weights = self.packs.tensors_of(self.network)
+        in_fp32 = not weights or weights[0].dtype == torch.float32
+        return in_fp32 and self.wiring.image_channels == 3 and self.wiring.multiple == 1
 
     def _inputs(self, images: Tensor, preprocess: Preprocess) -> Tensor:
         converted = with_channels(images, self.wiring.image_channels)

@@ -1,6 +1,6 @@
 """Masks-only use: saved predictions stand in for the model, and a small encoder supplies the pyramid."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,6 +10,9 @@ from fapr_fast.bases.base import Base, BaseOutput, SizeOption, size_text
 from fapr_fast.bases.discovery.head import logit
 from fapr_fast.bases.preprocessing import with_channels
 from fapr_fast.ops.checks import check_count
+from fapr_fast.ops.cpu import group_norm_gelu as cpu_group_norm_gelu
+from fapr_fast.ops.frozen.convolution import Convolution
+from fapr_fast.ops.frozen.native import dense
 from fapr_fast.ops.group_norm_gelu import group_norm_gelu
 
 GROUPS = 8
@@ -25,6 +28,12 @@ class ConvUnit(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return group_norm_gelu(self.conv(x), GROUPS, self.norm.weight, self.norm.bias)
+
+    def pack(self, side: int) -> Callable[[Tensor], Tensor]:
+        """`forward` in inference on a CPU, fastest for maps of this side."""
+        conv = Convolution.of(self.conv, (side, side))
+        weight, bias = (dense("GroupNorm", tensor, (conv.outputs,)) for tensor in (self.norm.weight, self.norm.bias))
+        return lambda x: cpu_group_norm_gelu.forward(conv(x), GROUPS, weight, bias, self.norm.eps)[0]
 
 
 class PredictionsBase(Base):

@@ -9,6 +9,7 @@ from fapr_fast.bases.networks.ukan import published_preprocess
 
 Preprocess = Callable[[Tensor], Tensor]
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # means and deviations
+IMAGENET_AFFINES = [(1 / deviation, -mean / deviation) for mean, deviation in zip(*IMAGENET, strict=True)]
 
 
 def with_channels(images: Tensor, count: int) -> Tensor:

@@ -22,7 +22,9 @@ def run(args: argparse.Namespace) -> int:
     from fapr_fast.check import check
 
     cases = cases_from(args.cases, args)
-    report = check(args.cases, args.out, cases=cases, predictions=None if args.split else args.predictions, progress=True)
+    report = check(
+        args.cases, args.out, cases=cases, predictions=None if args.split else args.predictions, progress=True
+    )
     print(report)
     print(f"Wrote {args.out / 'overlays.png'}." if args.out else "For a sheet of overlays, add --out DIR.")
     return 1 if report.problems else 0

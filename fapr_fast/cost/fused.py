@@ -60,32 +60,16 @@ def _stage(mask: Tensor, area: Tensor, decoded: Tensor, sample_gate: Tensor, hea
     return mask.numel() * sum(weight.numel() for weight in heads[::2])
 
 
-def _conv_relu(x: Tensor, weight: Tensor, *rest: Any) -> int:
-    return len(x) * winograd(weight.shape[1], len(weight), x.shape[2:])
-
-
-def _kan_round(x: Tensor, *weights: Tensor) -> int:
-    """SiLU and the four splines that are not zero on each edge, then the depthwise convolution."""
-    return x.numel() * (5 * x.shape[1] + 9)
-
-
-def _transformer_block(tokens: Tensor, *branches: list[Tensor]) -> int:
-    """The four linear layers, then attention's two products."""
-    return tokens.numel() * (12 * tokens.shape[2] + 2 * tokens.shape[1])
-
-
 def _route(mask: Tensor, pooled: Tensor, layers: list[Tensor], *rest: Any) -> int:
     """The hidden layer, and one stage's logit."""
     return len(mask) * (layers[0].numel() + len(layers[0]))
 
 
 MACS_OF: dict[str, Callable[..., int]] = {
-    "conv_relu": _conv_relu,
     "decode": _decode,
-    "kan_round": _kan_round,
+    "packed": lambda result, macs: macs,
     "route": _route,
     "stage": _stage,
-    "transformer_block": _transformer_block,
     "upsample_conv": _upsample_conv,
 }
 

@@ -37,7 +37,7 @@ class Kernel:
     `torch.ops.fapr` runs it, and also makes sure that each tensor has its memory.
     """
 
-    def __init__(self, schema: str, fake: Callable[..., Any], check: Callable[..., None] | None = None) -> None:
+    def __init__(self, schema: str, fake: Callable[..., Any], check: Callable[..., None]) -> None:
         name = schema.partition("(")[0]
         self.module = name.removesuffix("_backward")
         self.direction = "forward" if self.module == name else "backward"
@@ -54,8 +54,7 @@ class Kernel:
                     if tensor.dtype == torch.float64:
                         raise TypeError(f"{name} has dtype float64, for which there is no kernel")
                     check_memory(name, tensor)
-        if self.check is not None:
-            self.check(*arguments)
+        self.check(*arguments)
         return self.launch(*arguments)
 
     def launch(self, first: Tensor | list[Tensor], *rest: Any) -> Any:

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from fapr_fast.data import Case, overlay, spacing_of
 from fapr_fast.data.drawing import PREDICTED_COLOUR, REFERENCE_COLOUR
-from fapr_fast.data.frames import Size, Spacing
+from fapr_fast.data.frames import Spacing
 from fapr_fast.data.pictures import DISPLAYED_NOTE
 from fapr_fast.data.predictions import OVERLAY_FOLDER, PROBABILITY_FOLDER
 from fapr_fast.metrics import MASK_THRESHOLD
@@ -97,27 +96,16 @@ def _at_full_size(segmented: Segmented, whole: bool) -> tuple[np.ndarray, np.nda
     Unless `whole`, the final one need only be right where it could reach the threshold.
     """
     size, prediction = segmented.scan.header.size, segmented.scan.prediction
-    base = (_resized(segmented.before, size) if prediction is None else prediction[0]).numpy()
+    base = (resize(segmented.before, size)[0, 0] if prediction is None else prediction[0]).numpy()
     if torch.equal(segmented.before, segmented.after):
         return base, base
-    final = _resized(segmented.after, size).numpy()
+    final = resize(segmented.after, size)[0, 0].numpy()
     if prediction is not None and size != segmented.before.shape[2:]:
         # What is carried over is at most the sum of the two.
         box = np.s_[:, :] if whole else bounding_box(base + final >= MASK_THRESHOLD)
-        before, after = _resized(segmented.before, size)[box], torch.from_numpy(final[box])
+        before, after = resize(segmented.before, size)[0, 0][box], torch.from_numpy(final[box])
         final[box] = carry_over(prediction[0][box], before, after).clamp_(0, 1).numpy()
     return base, final
-
-
-def _resized(maps: Tensor, size: Size) -> Tensor:
-    """`resize` of one map, to (H, W). Given one axis at a time, torch runs along the other in vectors."""
-    if maps.shape[2] >= size[0] or maps.shape[3] >= size[1]:
-        return resize(maps, size)[0, 0]
-    plane = maps[0, 0]
-    for side in reversed(size):
-        as_channels = plane.T.contiguous()[None, :, None].permute(0, 3, 1, 2)
-        plane = F.interpolate(as_channels, (side, 1), mode="bilinear")[0, :, :, 0].T
-    return plane
 
 
 def _dice(first: np.ndarray, second: np.ndarray) -> float:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from fapr_fast.metrics import MASK_THRESHOLD
 from fapr_fast.ops.backends import runs_definition
+from fapr_fast.ops.frozen.crowding import uncrowded
+from fapr_fast.ops.frozen.native import takes
 from fapr_fast.ops.precision import low_precision
 from fapr_fast.repair.calibration import Calibration
 from fapr_fast.repair.confidence import PIXELS, soft_dice
@@ -106,11 +108,12 @@ class Method(nn.Module):
 
     def _checked(self, images: Tensor, prediction: Tensor | None, repaired: bool) -> Result:
         check_scans(images, prediction, self.base.needs_prediction, self.like.device)
-        if prediction is not None:
-            prediction = in_unit_range(prediction, "prediction")
-        result = self.run(in_unit_range(images, "images"), prediction, repaired)
-        # NaN from the weights would otherwise pass for an empty mask.
-        return result._replace(probability=in_unit_range(result.probability, "the model's output"))
+        with uncrowded() if not self.training and takes(images) else nullcontext():
+            if prediction is not None:
+                prediction = in_unit_range(prediction, "prediction")
+            result = self.run(in_unit_range(images, "images"), prediction, repaired)
+            # NaN from the weights would otherwise pass for an empty mask.
+            return result._replace(probability=in_unit_range(result.probability, "the model's output"))
 
     def run(self, images: Tensor, prediction: Tensor | None = None, repaired: bool = True) -> Result:
         """`forward` for inputs that are known to be good."""

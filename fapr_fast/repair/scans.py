@@ -3,10 +3,10 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fapr_fast.ops.checks import check_companion, check_maps
+from fapr_fast.ops.frozen.resample import resample
 from fapr_fast.ops.registry import define_check
 
 # Resampling may overshoot [0, 1] by a rounding error.
@@ -57,9 +57,7 @@ def resize(maps: Tensor, size: tuple[int, ...] | None) -> Tensor:
         return _resize_by_products(maps, size)
     if size is None or maps.shape[2:] == size:
         return maps
-    shrinks = maps.shape[2] > size[0] or maps.shape[3] > size[1]
-    exact = maps.to(torch.promote_types(maps.dtype, torch.float32))
-    return F.interpolate(exact, size, mode="bilinear", antialias=bool(shrinks)).clamp(0, 1).to(maps.dtype)
+    return resample(maps.to(torch.promote_types(maps.dtype, torch.float32)), size, (0, 1)).to(maps.dtype)
 
 
 def _resize_by_products(maps: Tensor, size: tuple[int, ...]) -> Tensor:

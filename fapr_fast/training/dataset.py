@@ -18,6 +18,7 @@ from fapr_fast.bases.plausibility import require_plausible
 from fapr_fast.data import Case
 from fapr_fast.data.case import Split, listing
 from fapr_fast.data.parallel import map_ahead
+from fapr_fast.ops.backends import reference
 from fapr_fast.repair.method import Example, Method
 from fapr_fast.repair.scans import resize
 from fapr_fast.training.session import Session
@@ -115,7 +116,8 @@ class Dataset:
             maps = {"images": data.load_image(case), "truth": data.load_truth(case).float()}
             if with_predictions:
                 maps["prediction"] = data.load_prediction(case)
-            maps = {name: resize(value[None], size)[0].contiguous() for name, value in maps.items()}
+            with reference():  # the digest of an unfinished run holds PyTorch's own rounding
+                maps = {name: resize(value[None], size)[0].contiguous() for name, value in maps.items()}
             return maps | {"truth": maps["truth"] >= 0.5}, binary_size(case) if with_predictions else None
 
         decoded = self.session.bar(map_ahead(decode, cases), "reading", len(cases))

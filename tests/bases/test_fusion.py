@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fapr_fast import attach, reference
 from fapr_fast.ops.backends import warn_once
+from fapr_fast.ops.precision import low_precision
 
 
 class Residual(nn.Module):
@@ -40,17 +41,17 @@ def add_in_place(x, skip):
 
 
 JOINS = {
-    "in place": (add_in_place, 2),
-    "skip first": (lambda x, skip: (skip + x).relu(), 2),
-    "into the skip": (lambda x, skip: skip.add_(x).relu(), 1),
-    "scaled": (lambda x, skip: torch.add(x, skip, alpha=2).relu(), 1),
-    "read twice": (lambda x, skip: x.relu() + x, 1),
-    "batch in a view": (lambda x, skip: x.relu().view(len(x), -1).softmax(1).view(x.shape) * 999, 2),
+    "in place": add_in_place,
+    "skip first": lambda x, skip: (skip + x).relu(),
+    "into the skip": lambda x, skip: skip.add_(x).relu(),
+    "scaled": lambda x, skip: torch.add(x, skip, alpha=2).relu(),
+    "read twice": lambda x, skip: x.relu() + x,
+    "batch in a view": lambda x, skip: x.relu().view(len(x), -1).softmax(1).view(x.shape) * 999,
 }
 
 
-@pytest.mark.parametrize(("join", "fused_convs"), JOINS.values(), ids=JOINS)
-def test_fused_layers_give_the_plain_result(with_statistics, join, fused_convs):
+@pytest.mark.parametrize("join", JOINS.values(), ids=JOINS)
+def test_fused_layers_give_the_plain_result(with_statistics, join):
     model, images = with_statistics(Residual(join)), torch.rand(3, 3, 18, 26)
     options = {"size": (18, 26), "taps": ["convs.1:input", "convs.2:input", "head:input"]}
     base = attach(model, fuse=True, **options)
@@ -58,7 +59,7 @@ def test_fused_layers_give_the_plain_result(with_statistics, join, fused_convs):
     torch.testing.assert_close(base(images), expected, check_dtype=False, atol=2e-5, rtol=1e-4)
     with Operators() as fused:
         base(images[:1])
-    assert fused.names.count("conv_relu") == fused_convs
+    assert "packed" in fused.names and "convolution" not in fused.names
     assert not any("batch_norm" in name for name in fused.names)
     with reference(), Operators() as plain:
         base(images)
@@ -104,4 +105,26 @@ def test_folded_weights_never_go_stale(with_statistics, load):
         base.load_state_dict(other.state_dict(), assign=load == "assign")
     assert torch.equal(base(images).logits, other(images).logits)
     assert torch.equal(copy.deepcopy(base)(images).logits, other(images).logits)
-    assert len(pickle.dumps(base._fused)) < 200
+    assert len(pickle.dumps(base.packs)) < 200
+
+
+@pytest.mark.parametrize(
+    ("arch", "encoder", "whole"),
+    [("unet", "resnet18", True), ("linknet", "resnet18", False), ("deeplabv3plus", "mobilenet_v2", False)],
+)
+def test_real_networks_run_fused_in_either_precision(with_statistics, recwarn, arch, encoder, whole):
+    smp = pytest.importorskip("segmentation_models_pytorch")
+    base = attach(with_statistics(smp.create_model(arch, encoder, None)), "imagenet", size=64)
+    images = torch.rand(2, 1, 64, 64)
+    exact = base(images)
+    assert torch.equal(exact.logits, base.network(base.preprocess(images.repeat(1, 3, 1, 1))))
+    warn_once.cache_clear()
+    with low_precision():
+        low = base.mask_only(images).logits
+        with Operators() as fused:
+            assert torch.equal(base.mask_only(images[1:]).logits, low[1:])
+    assert 0 < (low - exact.logits).norm() < 0.1 * exact.logits.norm()  # random weights amplify rounding
+    assert fused.names.count("packed") == 1 if whole else "packed" in fused.names
+    base.fuse = True
+    torch.testing.assert_close(base(images), exact, atol=1e-4, rtol=1e-3)
+    assert not [warning for warning in recwarn if "slower" in str(warning.message)]

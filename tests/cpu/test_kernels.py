@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,9 @@ from hypothesis import strategies as st
 from scipy import special
 
 from fapr_fast import ops
-from fapr_fast.ops.conv_relu import conv_relu, definition
 from fapr_fast.ops.cpu.native import INSTRUCTION_SET, elements, kernels, view
 from tests.ops.calls import context_call, decode_call
-from tests.ops.oracle import TOLERANCES, assert_matches_float64, assert_near, every_dtype, every_layout
+from tests.ops.oracle import assert_matches_float64, assert_near
 
 CAPABILITY_OF = {"baseline": "default", "avx2": "avx2", "avx512": "avx512"}
 quick = settings(max_examples=20, deadline=None, derandomize=True, database=None)
@@ -35,7 +35,7 @@ def test_lesser_builds_pass_the_same_tests(lesser):
         "import sys, pytest; from fapr_fast.ops.cpu.native import INSTRUCTION_SET;"
         f"assert INSTRUCTION_SET == {lesser!r}; sys.exit(pytest.main(sys.argv[1:]))"
     )
-    selection = ["-q", "tests/ops", "tests/cpu", "-k", "not compile and not opcheck and not lesser"]
+    selection = ["-q", "tests/ops", "tests/cpu", "-k", "not compile and not opcheck and not lesser and not packing"]
     process = subprocess.run(
         [sys.executable, "-c", script, *selection],
         env=os.environ | {"ATEN_CPU_CAPABILITY": CAPABILITY_OF[lesser], "CUDA_VISIBLE_DEVICES": ""},
@@ -87,13 +87,14 @@ def test_half_precision_rounds_as_pytorch_does(dtype):
         torch.testing.assert_close(result, (every_value.float() * scale).to(dtype), atol=0, rtol=0, equal_nan=True)
 
 
-@every_dtype
-@every_layout
-@pytest.mark.parametrize("adds", [False, True])
-def test_conv_relu(dtype, layout, adds):
-    shapes = [(2, 19, 13, 22), (21, 19, 3, 3), (21,), (21,), (2, 21, 13, 22)][: 4 + adds]
-    arguments = [layout(torch.randn(shape).to(dtype)) for shape in shapes]
-    assert_near(conv_relu(*arguments), definition(*(x.double() for x in arguments)), TOLERANCES[dtype])
+def test_the_decoders_run_on_a_small_stack():
+    decode, arguments = decode_call(1, (18, 803), decoders=1)
+    before = threading.stack_size(128 << 10)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(assert_matches_float64, decode, arguments, "cpu").result()
+    finally:
+        threading.stack_size(before)
 
 
 def test_other_python_threads_run_during_a_kernel():

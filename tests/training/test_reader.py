@@ -103,7 +103,8 @@ def test_the_run_opens_without_its_first_weights_and_takes_any_batch(toy, traine
     torch.testing.assert_close(opened(images).states, model(images).states, atol=1e-4, rtol=0)
     with fapr.reference():
         plain = model(images[:2].repeat(1, 3, 1, 1)).probability
-    torch.testing.assert_close(plain, model(images).probability[:2], atol=1e-4, rtol=0)
+    exact = fapr.load(run, toy.base(), precision="fp32")
+    torch.testing.assert_close(plain, exact(images).probability[:2], atol=1e-4, rtol=0)
     for shape in (0, 1, 20, 30), (1, 3, 47, 56), (2, 1, 1, 1):
         assert model(torch.rand(shape)).mask.shape == (shape[0], 1, *shape[2:])
     assert copy.deepcopy(model).bfloat16()(images).probability.dtype == torch.bfloat16
@@ -112,7 +113,9 @@ def test_the_run_opens_without_its_first_weights_and_takes_any_batch(toy, traine
 def test_its_products_are_counted(trained):
     model, _, _, images, _ = trained
     macs = count_macs(model.consensus.reader, images[:1])
-    assert macs.nominal == macs.cross_check == macs.executed and not macs.opaque
+    assert macs.nominal == macs.cross_check and not macs.opaque
+    # Winograd takes a quarter of the products of the decoder's three 3x3 convolutions, and more on small maps.
+    assert macs.nominal / 2 < macs.executed < macs.nominal
 
 
 def test_a_reader_that_learned_nothing_leaves_a_good_base_alone(toy, cases, quick_fit, tmp_path):
@@ -257,6 +260,7 @@ def half_routed(trained):
 def test_only_the_unsure_scans_are_read_whatever_their_batch(half_routed):
     model, images = half_routed
     read = []
+    model.precision = "fp32"  # as `unrepaired` is
     for network in model.consensus.reader, model.consensus.tuned_copy.network:
         network.register_forward_pre_hook(lambda _, inputs: read.append(len(inputs[0])))
     result, plain = model(images), model.unrepaired(images)

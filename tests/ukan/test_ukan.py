@@ -10,7 +10,7 @@ from torch import nn
 import fapr_fast as fapr
 from fapr_fast.bases.networks.ukan import UKAN, published_preprocess
 from fapr_fast.cost import count_executed
-from fapr_fast.ops import kan_round
+from fapr_fast.ops.frozen import kan_round
 
 
 def uneven_ukan(widths=(16, 24, 40), **options):
@@ -32,12 +32,6 @@ def assert_near(ours, expected, atol=1e-4):
     torch.testing.assert_close(ours, expected, atol=atol, rtol=0, check_dtype=False)
 
 
-def round_inputs(batch, channels, height, width):
-    shapes = (channels, channels), (channels, channels, 8), (channels, channels), (channels, 1, 3, 3)
-    weights = [torch.randn(shape) / channels**0.25 for shape in shapes]
-    return [1.5 * torch.randn(batch, channels, height, width), *weights, *torch.randn(2, channels)]
-
-
 def test_the_published_size():
     assert sum(parameter.numel() for parameter in UKAN().parameters()) == 6_356_689
 
@@ -56,33 +50,6 @@ def test_splines_match_scipy():
     x = np.concatenate([np.linspace(-3, 3, 241), knots, [-1e30, 1e30]])
     expected = np.stack([BSpline.basis_element(knots[j : j + 5], extrapolate=False)(x) for j in range(8)], 1)
     assert_near(kan_round.cubic_splines(torch.from_numpy(x)), torch.from_numpy(np.nan_to_num(expected)), 1e-12)
-
-
-@pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize(
-    "shape", [(1, 1, 1, 1), (2, 7, 1, 5), (3, 40, 5, 1), (1, 64, 20, 23), (2, 83, 3, 4), (0, 8, 2, 2)]
-)
-@pytest.mark.parametrize("floor", [-9, -0.21, 0])
-def test_the_kernel_matches_float64(shape, threads, floor):
-    inputs, before = round_inputs(*shape), torch.get_num_threads()
-    inputs[0].clamp_(min=floor)
-    torch.set_num_threads(threads)
-    try:
-        ours = kan_round.kan_round(*inputs)
-    finally:
-        torch.set_num_threads(before)
-    assert_near(ours, kan_round.definition(*(tensor.double() for tensor in inputs)), 5e-5)
-
-
-def test_the_kernel_takes_strided_and_extreme_inputs():
-    x, base, *rest = round_inputs(4, 20, 4, 12)
-    x[0, 3, 1, 2], x[1, 0, 0, 0], x[2, 5, 3, 4] = 1e12, -1e12, torch.nan
-    inputs = x[..., ::2], base.T, *rest
-    torch.testing.assert_close(
-        kan_round.kan_round(*inputs), kan_round.definition(*inputs), atol=1e-4, rtol=1e-3, equal_nan=True
-    )
-    with pytest.raises(ValueError, match="base must have shape"):
-        kan_round.kan_round(x, base[1:], *rest)
 
 
 @pytest.mark.parametrize("size", [(64, 32), (37, 50), (1, 1)])

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fapr_fast.bases.networks.ukan_layers import ConvPair, KANBlock, KANLinear, PatchEmbedding, to_maps, to_tokens
 from fapr_fast.ops.checks import check_count, check_maps
+from fapr_fast.ops.frozen.resample import double, halve
 
 
 class UKAN(nn.Module):
@@ -58,29 +58,25 @@ class UKAN(nn.Module):
     def logits_and_pyramid(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The logits, and the four skips and the bottleneck, each half the size of the last, rounded up."""
         check_maps("images", images, self.in_channels)
-        skip1 = _halve(self.encoder1(images))
-        skip2 = _halve(self.encoder2(skip1))
-        skip3 = _halve(self.encoder3(skip2))
+        skip1 = halve(self.encoder1(images))
+        skip2 = halve(self.encoder2(skip1))
+        skip3 = halve(self.encoder3(skip2))
         skip4 = to_maps(self.norm3(self.block1(self.patch_embed3(skip3))))
         bottleneck = to_maps(self.norm4(self.block2(self.patch_embed4(skip4))))
 
-        x = _double(self.decoder1(bottleneck), skip4) + skip4
+        x = _joined(self.decoder1(bottleneck), skip4)
         x = to_maps(self.dnorm3(self.dblock1(to_tokens(x))))
-        x = _double(self.decoder2(x), skip3) + skip3
+        x = _joined(self.decoder2(x), skip3)
         x = to_maps(self.dnorm4(self.dblock2(to_tokens(x))))
-        x = _double(self.decoder3(x), skip2) + skip2
-        x = _double(self.decoder4(x), skip1) + skip1
+        x = _joined(self.decoder3(x), skip2)
+        x = _joined(self.decoder4(x), skip1)
         # A 1x1 convolution commutes with upsampling, which then has one map to double.
-        return _double(self.final(self.decoder5(x)), images).contiguous(), [skip1, skip2, skip3, skip4, bottleneck]
+        logits = double(self.final(self.decoder5(x)), images.shape[2:]).contiguous()
+        return logits, [skip1, skip2, skip3, skip4, bottleneck]
 
 
-def _halve(x: Tensor) -> Tensor:
-    return F.max_pool2d(x, 2, ceil_mode=True)
-
-
-def _double(x: Tensor, like: Tensor) -> Tensor:
-    doubled = F.interpolate(x, scale_factor=2.0, mode="bilinear", align_corners=False)
-    return doubled[..., : like.shape[2], : like.shape[3]]
+def _joined(x: Tensor, skip: Tensor) -> Tensor:
+    return double(x, skip.shape[2:], skip)
 
 
 def published_preprocess(images: Tensor) -> Tensor:

@@ -1,22 +1,20 @@
-"""U-KAN's layers. Attribute names are those of the published checkpoints.
-
-In FP32 inference on a CPU they run fused kernels, which read the parameters afresh on every call.
-"""
+"""U-KAN's layers. Attribute names are those of the published checkpoints."""
 
 import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fapr_fast.bases.fusion.folding import fold_batch_norm
-from fapr_fast.ops.checks import autocast_dtype
-from fapr_fast.ops.conv_relu import conv_relu, has_kernel
-from fapr_fast.ops.kan_round import KNOT_STEP, SPLINES, kan_linear, kan_round
+from fapr_fast.ops.frozen.convolution import Convolution, tile_for
+from fapr_fast.ops.frozen.folding import folded
+from fapr_fast.ops.frozen.kan_round import KNOT_STEP, SPLINES, KanRound, kan_linear
+from fapr_fast.ops.frozen.native import takes
+from fapr_fast.ops.frozen.packing import Packing
+from fapr_fast.ops.frozen.resample import channels_last
 
 
-class ConvPair(nn.Module):
+class ConvPair(Packing):
     """Twice Conv3x3-BatchNorm-ReLU."""
 
     def __init__(self, inputs: int, middle: int, outputs: int) -> None:
@@ -26,14 +24,15 @@ class ConvPair(nn.Module):
             self.conv.extend([nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()])
 
     def forward(self, x: Tensor) -> Tensor:
-        if not _fuses(x, self.conv):
+        def pack() -> list[Convolution]:
+            return [Convolution.of(self.conv[at], x.shape[2:], self.conv[at + 1]) for at in (0, 3)]
+
+        if (pair := self.packed(x, pack, takes(x) and tile_for(x.shape[2:]))) is None:
             return self.conv(x)
-        conv1, norm1, _, conv2, norm2, _ = self.conv
-        x = x.contiguous(memory_format=torch.channels_last)
-        return _conv_relu(_conv_relu(x, *_folded(conv1, norm1)), *_folded(conv2, norm2))
+        return pair[1](pair[0](channels_last(x), relu=True), relu=True)
 
 
-class PatchEmbedding(nn.Module):
+class PatchEmbedding(Packing):
     """(N, C, H, W) maps to (N, H/2, W/2, width) tokens."""
 
     def __init__(self, inputs: int, width: int) -> None:
@@ -42,7 +41,8 @@ class PatchEmbedding(nn.Module):
         self.norm = nn.LayerNorm(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(to_tokens(self.proj(x)))
+        projection = self.packed(x, lambda: Convolution.of(self.proj, x.shape[2:])) or self.proj
+        return self.norm(to_tokens(projection(x)))
 
 
 class KANLinear(nn.Module):
@@ -91,7 +91,7 @@ class Depthwise(nn.Module):
         return to_tokens(self.bn(self.dwconv(to_maps(tokens))).relu())
 
 
-class KANBlock(nn.Module):
+class KANBlock(Packing):
     """A residual around three rounds of a KAN layer and a depthwise convolution."""
 
     def __init__(self, width: int) -> None:
@@ -103,37 +103,19 @@ class KANBlock(nn.Module):
             self.layer.add_module(f"dwconv_{index}", Depthwise(width))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        if not _fuses(tokens, self.layer):
+        if (rounds := self.packed(tokens, self._rounds)) is None:
             return tokens + self.layer(self.norm2(tokens))
         x = to_maps(self.norm2(tokens))
-        layers: list[Any] = list(self.layer)
-        for linear, depthwise in zip(layers[::2], layers[1::2], strict=True):
-            base, spline, scaler = linear.tensors()
-            x = kan_round(x, base, spline, scaler, *_folded(depthwise.dwconv, depthwise.bn))
+        for one_round in rounds:
+            x = one_round(x)
         return tokens + to_tokens(x)
 
-
-def _fuses(x: Tensor, layers: nn.Module) -> bool:
-    """Whether a kernel may stand in for `layers`. Their hooks would not fire, and an export could not hold it."""
-    if torch.is_grad_enabled() or x.dtype != torch.float32 or not has_kernel(x) or autocast_dtype(x) is not None:
-        return False
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
-        return False
-    return not any(layer.training or layer._forward_hooks or layer._forward_pre_hooks for layer in layers.modules())
-
-
-def _conv_relu(x: Tensor, weight: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    # Winograd pads the channels to whole vectors: with few, a direct convolution is faster and rounds less.
-    if x.shape[1] < 16:
-        return F.conv2d(x, weight * scale.view(-1, 1, 1, 1), shift, padding=1).relu_()
-    return conv_relu(x, weight, scale, shift)
-
-
-def _folded(conv: Any, norm: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The weight, and the scale and shift that its bias and a BatchNorm in eval mode amount to."""
-    return conv.weight, *fold_batch_norm(
-        conv.bias, norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps
-    )
+    def _rounds(self) -> list[KanRound]:
+        layers: list[Any] = list(self.layer)
+        pairs = enumerate(zip(layers[::2], layers[1::2], strict=True))
+        return [
+            KanRound(*fc.tensors(), *folded(conv.dwconv, conv.bn), rectified=index > 0) for index, (fc, conv) in pairs
+        ]
 
 
 # Tokens are (N, H, W, C): the same memory as channels-last maps, so neither direction copies.

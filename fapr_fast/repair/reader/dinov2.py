@@ -3,6 +3,8 @@
 Written out, because timm needs torchvision, which does not import beside every build of torch.
 """
 
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from fapr_fast.bases.preprocessing import PREPROCESSING
-from fapr_fast.ops.transformer_block import EPS, transformer_block
+from fapr_fast.bases.preprocessing import IMAGENET_AFFINES
+from fapr_fast.ops.frozen.convolution import Convolution
+from fapr_fast.ops.frozen.packing import Packing
+from fapr_fast.ops.frozen.resample import interleave
+from fapr_fast.ops.frozen.transformer_block import EPS, TransformerBlock, definition
 from fapr_fast.repair.reader.hub import weights_file
 
 PATCH = 14
@@ -21,7 +26,7 @@ REGISTERS = 4
 FIT_ADVICE = "try again, name a copy with --set pretrained=FOLDER, or use --preset compact"
 
 
-class Block(nn.Module):
+class Block(Packing):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm1, self.norm2 = nn.LayerNorm(width, EPS), nn.LayerNorm(width, EPS)
@@ -30,8 +35,15 @@ class Block(nn.Module):
         self.ls1, self.ls2 = (nn.ParameterDict({"gamma": torch.full((width,), 0.1)}) for _ in range(2))
 
     def forward(self, tokens: Tensor) -> Tensor:
+        packed = self.packed(tokens, self.pack)
+        return packed(tokens) if packed else definition(tokens, *self._branches())
+
+    def pack(self) -> TransformerBlock:
+        return TransformerBlock(*self._branches())
+
+    def _branches(self) -> tuple[list[Tensor], list[Tensor]]:
         attention = _branch(self.norm1, *self.attn.values(), gain=self.ls1["gamma"])
-        return transformer_block(tokens, attention, _branch(self.norm2, *self.mlp.values(), gain=self.ls2["gamma"]))
+        return attention, _branch(self.norm2, *self.mlp.values(), gain=self.ls2["gamma"])
 
 
 def _branch(*layers: Any, gain: Tensor) -> list[Tensor]:
@@ -39,7 +51,7 @@ def _branch(*layers: Any, gain: Tensor) -> list[Tensor]:
 
 
 class DINOv2(nn.Module):
-    """Square RGB images in [0, 1] to each block's tokens: the class token, the registers, then the patches."""
+    """Square grey or RGB images in [0, 1] to each block's tokens: the class token, the registers, then the patches."""
 
     def __init__(self, side: int, depth: int, width: int) -> None:
         super().__init__()
@@ -52,10 +64,18 @@ class DINOv2(nn.Module):
         self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        patches = self.patch_embed["proj"](PREPROCESSING["imagenet"](images)).flatten(2).transpose(1, 2)
-        leading = torch.cat([self.cls_token, self.reg_token], 1).expand(images.shape[0], -1, -1)
-        tokens = [torch.cat([leading, patches + _on_grid(self.pos_embed, images.shape[2] // PATCH)], 1)]
-        for block in self.blocks:
+        return self._through(self.patch_embed["proj"], self.blocks, images)
+
+    def pack(self) -> Callable[[Tensor], list[Tensor]]:
+        """`forward` in inference on a CPU."""
+        blocks: Any = self.blocks
+        return partial(self._through, Convolution.of(self.patch_embed["proj"], ()), [block.pack() for block in blocks])
+
+    def _through(self, embed: Callable[[Tensor], Tensor], blocks: Iterable[Any], images: Tensor) -> list[Tensor]:
+        patches = embed(interleave(images, IMAGENET_AFFINES)).flatten(2).transpose(1, 2)
+        leading = [tokens.expand(images.shape[0], -1, -1) for tokens in (self.cls_token, self.reg_token)]
+        tokens = [torch.cat([*leading, patches + _on_grid(self.pos_embed, images.shape[2] // PATCH)], 1)]
+        for block in blocks:
             tokens.append(block(tokens[-1]))
         return tokens[1:]
 

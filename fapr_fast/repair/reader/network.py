@@ -1,15 +1,20 @@
 """A second reader: it finds lesions from the scan alone, so it does not share the base's mistakes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fapr_fast.bases.predictions import ConvUnit
-from fapr_fast.bases.preprocessing import with_channels
 from fapr_fast.ops.checks import check_count
-from fapr_fast.ops.transformer_block import HEAD_WIDTH
+from fapr_fast.ops.frozen.convolution import Convolution
+from fapr_fast.ops.frozen.packing import Packing
+from fapr_fast.ops.frozen.resample import double, interleave
+from fapr_fast.ops.frozen.transformer_block import HEAD_WIDTH, join_normalised
 from fapr_fast.repair.reader.dinov2 import PATCH, REGISTERS, DINOv2
 from fapr_fast.repair.scans import resize
 
@@ -33,7 +38,7 @@ class ReaderSize:
                 raise ValueError(f"the reader's {name} must be a multiple of {step}, at most {most}, got {value}")
 
 
-class Reader(nn.Module):
+class Reader(Packing):
     def __init__(self, size: ReaderSize) -> None:
         super().__init__()
         self.size = size
@@ -58,13 +63,30 @@ class Reader(nn.Module):
     def read(self, images: Tensor, side: int | None = None) -> tuple[Tensor, Tensor]:
         """The lesion's logits, and a vector that sums up each scan. Training saves time with a smaller `side`."""
         side = side or self.size.side
-        grid, images = side // PATCH, with_channels(resize(images, (side, side)), 3)
-        blocks = self.encoder(images)
-        tapped = [F.layer_norm(blocks[tap], (self.size.width,)) for tap in self.taps]
-        patches = torch.cat([tokens[:, 1 + REGISTERS :] for tokens in tapped], 2)
-        coarse = self.coarse(patches.unflatten(1, (grid, grid)).permute(0, 3, 1, 2))
-        detail = self.detail(4 * images.contiguous(memory_format=torch.channels_last) - 2)
-        middle = self.middle(F.interpolate(coarse, 2 * grid, mode="bilinear"))
-        fine = self.fine(torch.cat([F.interpolate(middle, detail.shape[2:], mode="bilinear"), detail], 1))
-        summary = torch.cat([tapped[-1][:, 0] / 4, coarse.mean((2, 3)), coarse.amax((2, 3))], 1)
-        return self.logit(fine), summary
+        grid, images = side // PATCH, resize(images, (side, side))
+        layers: Any = self.packed(images, self._pack) or self
+        blocks = layers.encoder(images)
+        tapped = join_normalised([blocks[tap] for tap in self.taps])
+        coarse = layers.coarse(tapped[:, 1 + REGISTERS :].unflatten(1, (grid, grid)).permute(0, 3, 1, 2))
+        detail = layers.detail(interleave(images, [(4, -2)] * 3))
+        middle = layers.middle(double(coarse))
+        fine = layers.fine(torch.cat([F.interpolate(middle, detail.shape[2:], mode="bilinear"), detail], 1))
+        summary = torch.cat([tapped[:, 0, -self.size.width :] / 4, coarse.mean((2, 3)), coarse.amax((2, 3))], 1)
+        return layers.logit(fine), summary
+
+    def _pack(self) -> SimpleNamespace:
+        """Stand-ins for the layers, in inference on a CPU."""
+        grid, side = self.encoder.grid, self.size.side
+        return SimpleNamespace(
+            encoder=self.encoder.pack(),
+            coarse=_packed_pair(self.coarse, grid),
+            middle=self.middle.pack(2 * grid),
+            detail=_packed_pair(self.detail, side),
+            fine=self.fine.pack(side // 4),
+            logit=Convolution.of(self.logit, ()),
+        )
+
+
+def _packed_pair(units: Any, side: int) -> Callable[[Tensor], Tensor]:
+    first, second = (unit.pack(side) for unit in units)
+    return lambda x: second(first(x))

@@ -16,7 +16,7 @@ class TunedCopy(AttachedBase):
 
     def train(self, mode: bool = True) -> Self:
         # A fused optimiser's steps do not show in the weights' versions.
-        self._drop_fused()
+        self.packs.clear()
         return super().train(mode)
 
     def mask_only(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:

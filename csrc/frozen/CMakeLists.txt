@@ -1,0 +1,5 @@
+set(sources convolution.cpp kan.cpp matrix.cpp module.cpp patches.cpp resample.cpp tiles.cpp transformer.cpp)
+add_builds(_frozen ${sources})
+if(x86)
+  add_build(_frozen_avx512_vnni "${avx512};-mavx512vnni" ${sources})
+endif()

@@ -94,7 +94,7 @@ def _convert(model: Method, working: Size, outputs: Sequence[str]) -> Any:
     for node in program.model.graph.all_nodes():
         # The exporter notes each node's source line, with paths from the machine that it ran on.
         node.metadata_props.clear()
-    for graph in program.model.graph.subgraphs():
+    for graph in program.model.graphs():
         # ONNX Runtime would warn of each of these whenever it opens the file.
         for name, constant in list(graph.initializers.items()):
             if not constant.uses() and not constant.is_graph_output():

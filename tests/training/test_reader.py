@@ -285,17 +285,25 @@ def test_binary_masks_are_always_read(toy, half_routed, monkeypatch):
     assert model(images).routed.all()
 
 
-def test_the_file_routes_as_the_model_does(half_routed, tmp_path):
+def test_the_file_routes_as_the_model_does(half_routed, tmp_path, capfd):
+    import onnx
     import onnxruntime
 
     model, images = half_routed
     assert export(model, tmp_path / "model.onnx", confidence=True) < 1e-4
     session, routed = onnxruntime.InferenceSession(tmp_path / "model.onnx"), model(images).routed
+    assert "[W:" not in capfd.readouterr().err
     for batch in images, images[routed][:1], images[~routed]:
         probability, _, missed, _, confidence = map(torch.from_numpy, session.run(None, {"images": batch.numpy()}))
         result = model(batch)
         expected = result.probability, result.missed, result.confidence
         torch.testing.assert_close((probability, missed, confidence), expected, atol=1e-3, rtol=0)
+    graph = onnx.load(tmp_path / "model.onnx").graph
+    (branch,) = (node for node in graph.node if node.op_type == "If")
+    nodes = [*graph.node, *(node for attribute in branch.attribute for node in attribute.g.node)]
+    assert "Softmax" in {node.op_type for node in nodes} - {node.op_type for node in graph.node}
+    # OpenVINO ignores it.
+    assert not any(attribute.i for node in nodes for attribute in node.attribute if attribute.name == "antialias")
 
 
 def test_a_loaded_run_needs_no_no_grad(toy, trained):

@@ -72,7 +72,7 @@ class SecondReader(Method):
             sureness = soft_dice(output.probability)
             routed = self.consensus.is_unsure(sureness)
             states, none = (output.probability,) * (1 + len(self.step_names())), torch.zeros_like(routed)
-            unread = Refined(states, None, none, flag=none.to(torch.uint8))
+            unread = Refined(states, None, none, flag=torch.zeros_like(routed, dtype=torch.uint8))
             refined = on_rows(routed, self.consensus, (images, output), unread)
             return refined._replace(routed=routed, base_sureness=sureness)
 

@@ -1,7 +1,6 @@
 """Which cases the page shows, and their pictures."""
 
 import io
-from collections.abc import Mapping, Sequence
 
 import pandas as pd
 import torch
@@ -9,7 +8,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from fapr_fast.audit.definition import ErrorRule
-from fapr_fast.audit.scores import Scores, predicted_mask
+from fapr_fast.audit.scores import Scores
 from fapr_fast.data import Case, load_image, load_truth, overlay
 from fapr_fast.data.drawing import PREDICTED_COLOUR, REFERENCE_COLOUR
 from fapr_fast.repair.scans import resize
@@ -35,19 +34,17 @@ def choose(scores: Scores, rule: ErrorRule, seed: int) -> dict[str, pd.Index]:
     return {title: rows.index for title, rows in chosen.items() if len(rows)}
 
 
-def outlined(case: Case, longest_side: int) -> Image.Image:
-    """The scan with its reference and its prediction. Outlines are drawn after resizing, to stay sharp."""
+def outlined(case: Case, prediction: torch.Tensor | None, longest_side: int) -> Image.Image:
+    """The scan with its reference and a prediction. Outlines are drawn after resizing, to stay sharp."""
     image, truth = load_image(case), load_truth(case)
     scale = longest_side / max(image.shape[1:])
     size = tuple(max(1, round(side * scale)) for side in image.shape[1:])
-    masks: Mapping[str, torch.Tensor | None] = {REFERENCE_COLOUR: truth, PREDICTED_COLOUR: predicted_mask(case, truth)}
+    masks = {REFERENCE_COLOUR: truth, PREDICTED_COLOUR: prediction}
     shown = {colour: F.adaptive_max_pool2d(mask.float(), size) for colour, mask in masks.items() if mask is not None}
     return overlay(resize(image[None], size)[0], shown)
 
 
-def thumbnails(versions: Sequence[Case]) -> list[bytes]:
-    """A JPEG for each system's version of one case."""
-    files = [io.BytesIO() for _ in versions]
-    for case, file in zip(versions, files, strict=True):
-        outlined(case, THUMBNAIL_SIDE).save(file, "JPEG", quality=88, subsampling=0)
-    return [file.getvalue() for file in files]
+def thumbnail(case: Case, prediction: torch.Tensor | None) -> bytes:
+    file = io.BytesIO()
+    outlined(case, prediction, THUMBNAIL_SIDE).save(file, "JPEG", quality=88, subsampling=0)
+    return file.getvalue()

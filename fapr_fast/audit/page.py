@@ -1,51 +1,47 @@
 """report.html: the summary, charts and pictures in one file."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jinja2
 
-from fapr_fast.audit import charts, gallery
+from fapr_fast.audit import cells, gallery
 from fapr_fast.audit.definition import failure_modes
 from fapr_fast.audit.scores import Scores
 from fapr_fast.audit.summary import Json, Questions
-from fapr_fast.data import Case
+from fapr_fast.audit.systems import Systems
+from fapr_fast.data import load_truth
 from fapr_fast.data.drawing import PREDICTED_COLOUR, REFERENCE_COLOUR
 
-LONGEST_TEXT = 120
+Galleries = dict[str, list[dict[str, Any]]]
 
 
-def render(summary: Json, scores: Scores, systems: Mapping[str, Sequence[Case]], questions: Questions) -> str:
+def render(summary: Json, tables: Mapping[str, cells.Table], figures: Mapping[str, bytes], galleries: Galleries) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fapr_fast.audit"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        extensions=["jinja2.ext.do"],
     )
-    environment.filters |= {"number": _number, "points": _points, "data_uri": _data_uri, "brief": _brief}
-    units = scores.by_group() if questions.rule.unit == "group" else scores
-    lesions, severity = units.where(~units.cases.normal), summary["severity"]
-    roles = summary["lesions"]["confidence"]["roles"] if len(lesions) and summary["lesions"]["confidence"] else {}
-    charted = scores.unseen if scores.unseen in roles else "all"
+    environment.filters |= {"number": cells.number, "points": cells.points, "brief": cells.brief, "data_uri": _data_uri}
+    environment.globals |= {"tables": tables, "figures": figures, "contents": {}}
     return environment.get_template("report.html").render(
         summary,
-        paired="after" in systems,
-        distribution=charts.distribution(lesions, questions.rule) if len(lesions) else None,
-        charted=charted,
-        risk_by_coverage=charts.risk_by_coverage(roles[charted]["curve"]) if roles else None,
-        loss_by_harm=charts.loss_by_harm(severity["rates"], severity["break_even"]),
-        galleries=_galleries(scores, systems, questions),
+        paired="after" in summary["sources"]["masks"],
+        galleries=galleries,
         colours={"truth": REFERENCE_COLOUR, "prediction": PREDICTED_COLOUR},
     )
 
 
-def _galleries(scores: Scores, systems: Mapping[str, Sequence[Case]], questions: Questions) -> dict[str, list[Any]]:
+def galleries(scores: Scores, systems: Systems, questions: Questions) -> Galleries:
     modes = {name: failure_modes(table, questions.rule) for name, table in scores.systems.items()}
 
     def entry(row: int) -> dict[str, Any]:
-        pictures = gallery.thumbnails([cases[row] for cases in systems.values()])
+        case = systems.cases[row]
+        pictures = [gallery.thumbnail(case, mask) for mask in systems.masks(row, load_truth(case))]
         views = [
             {"system": name, "picture": picture, "dice": table.dice[row], "mode": modes[name][row]}
             for (name, table), picture in zip(scores.systems.items(), pictures, strict=True)
@@ -56,17 +52,5 @@ def _galleries(scores: Scores, systems: Mapping[str, Sequence[Case]], questions:
     return {title: [entry(row) for row in rows] for title, rows in chosen.items()}
 
 
-def _number(value: float | None, spec: str = ",") -> str:
-    return "\N{EN DASH}" if value is None else format(value, spec).replace("-", "\N{MINUS SIGN}")
-
-
-def _points(value: float | None, spec: str = ".1f") -> str:
-    return _number(None if value is None else 100 * value, spec)
-
-
 def _data_uri(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-
-
-def _brief(text: str) -> str:
-    return text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…"

@@ -16,9 +16,9 @@ import pandas as pd
 from fapr_fast.audit.definition import ErrorRule
 from fapr_fast.audit.gallery import outlined
 from fapr_fast.audit.sampling import draw_sample, review_probabilities, weighted_estimate
-from fapr_fast.audit.scores import score_cases
+from fapr_fast.audit.scores import predicted_mask, score_cases
 from fapr_fast.audit.sheets import write_sheet
-from fapr_fast.data import Case
+from fapr_fast.data import Case, load_truth
 from fapr_fast.data.case import listing
 from fapr_fast.data.drawing import PREDICTED_COLOUR, REFERENCE_COLOUR
 from fapr_fast.data.table import read_rows
@@ -96,7 +96,8 @@ def draw_review(
         (blinded / "README.txt").write_text(_GUIDE, "utf-8")
         write_sheet(sheet.assign(reviewer="", category="", harm="", note=""), blinded / "sheet.csv")
         for row, item in item_of.items():
-            outlined(cases[row], PICTURE_SIDE).save(blinded / f"{item}.png", compress_level=1)
+            prediction = predicted_mask(cases[row], load_truth(cases[row]))
+            outlined(cases[row], prediction, PICTURE_SIDE).save(blinded / f"{item}.png", compress_level=1)
     return len(drawn)
 
 

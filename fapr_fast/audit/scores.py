@@ -25,9 +25,10 @@ class Scores:
 
     cases: pd.DataFrame  # case, group, split, development, normal
     metadata: pd.DataFrame  # text
-    systems: dict[str, pd.DataFrame]  # "before", and perhaps "after"
+    systems: dict[str, pd.DataFrame]  # "before", and perhaps "after", "after_2" and so on
     steps: dict[str, pd.DataFrame] = field(default_factory=dict)  # a run's masks, from its base's to its last
     training_known: bool = False  # `development` marks every case that shaped the base, and any repair
+    labels: dict[str, str] = field(default_factory=dict)  # what the page calls each system
 
     @property
     def unseen(self) -> str:
@@ -39,6 +40,15 @@ class Scores:
 
     def where(self, keep: pd.Series) -> "Scores":
         return self._mapped(lambda table: table[keep])
+
+    def outside_development(self) -> "Scores":
+        """Development cases flatter a model, so they count only where there are no others."""
+        return self if self.cases.development.all() else self.where(~self.cases.development)
+
+    def pair(self, after: str = "after") -> "Scores":
+        """The masks before, with at most one other set, which becomes "after"."""
+        keys = {"before": "before", "after": after}
+        return replace(self, systems={key: self.systems[name] for key, name in keys.items() if name in self.systems})
 
     def by_group(self) -> "Scores":
         """One row for the lesion scans of each group, and one for its normal scans."""
@@ -68,6 +78,10 @@ def score_cases(
     A case is development data if it is in the train or val split or a training folder, has no split beside a
     test set, is named in `development`, or shares a group with such a case.
     """
+    return describe_cases(next(iter(systems.values())), score_saved(systems, progress), development)
+
+
+def score_saved(systems: Mapping[str, Sequence[Case]], progress: bool) -> dict[str, pd.DataFrame]:
     cases = next(iter(systems.values()))
     if not cases:
         raise ValueError("there are no cases to audit")
@@ -81,10 +95,13 @@ def score_cases(
 
     scored = map_ahead(score, zip(*systems.values(), strict=True))
     rows = list(tqdm(scored, "scoring", len(cases), leave=False, disable=None if progress else True))
-    tables = {
+    return {
         name: pd.DataFrame([row[index] for row in rows]).assign(confidence=saved_confidence(paired))
         for index, (name, paired) in enumerate(systems.items())
     }
+
+
+def describe_cases(cases: Sequence[Case], tables: dict[str, pd.DataFrame], development: Collection[str]) -> Scores:
     used = development_groups(cases, development)
     table = pd.DataFrame(
         [

@@ -15,6 +15,7 @@ def case_table(scores: Scores, rule: ErrorRule) -> pd.DataFrame:
     before, *after = scores.systems.values()
     table = scores.cases.assign(true_lesions=before.lesions, true_area=before.true_area)
     table["dice_before"], table["dice_after"] = before.dice, after[0].dice if after else None
+    table = table.assign(**{f"dice_{name}": system.dice for name, system in list(scores.systems.items())[2:]})
     if after:
         table["outcome"] = outcomes(rule.errors(before), rule.errors(after[0]))
     for name, system in scores.systems.items():

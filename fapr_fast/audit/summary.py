@@ -11,6 +11,7 @@ import pandas as pd
 
 from fapr_fast.audit import features
 from fapr_fast.audit.change import PairedChange, paired_change
+from fapr_fast.audit.comparison import compare
 from fapr_fast.audit.confidence import risk_coverage
 from fapr_fast.audit.definition import ErrorRule, failure_modes
 from fapr_fast.audit.evidence import Evidence, grade_subgroups
@@ -53,11 +54,12 @@ class Questions:
 def summarise(images: Scores, questions: Questions) -> Json:
     """Plain data, ready for JSON: scores run from 0 to 1, and what is undefined or infinite is None."""
     rule, seed = questions.rule, questions.seed
-    scores = images.by_group() if rule.unit == "group" else images
+    every = images.by_group() if rule.unit == "group" else images
+    scores = every.pair()
     lesions, normal = scores.where(~scores.cases.normal), scores.where(scores.cases.normal)
     summary = {
         "format_version": FORMAT_VERSION,
-        "verdict": verdict(scores, rule, seed),
+        "verdict": verdict(every, rule, seed),
         "definition": asdict(rule) | {"rule": str(rule), "seed": seed, "cohort": questions.cohort},
         "counts": {
             "images": len(images),
@@ -68,6 +70,7 @@ def summarise(images: Scores, questions: Questions) -> Json:
         },
         "unseen": scores.unseen,
         "missing": {name: images.cases.case[table.missing].tolist() for name, table in images.systems.items()},
+        "metrics": compare(every, rule, seed),
         "lesions": _lesions(lesions, questions) if len(lesions) else None,
         "normal": {name: _normal(part, questions) for name, part in _by_role(normal).items()},
         "severity": _severity(scores),
@@ -179,7 +182,7 @@ def _stages(scores: Scores, table: pd.DataFrame, questions: Questions) -> dict[s
 
 
 def _branches(scores: Scores, questions: Questions) -> Json:
-    ends = scores.steps[BASE], last_step(scores, without=[ROLLBACK]), last_step(scores)
+    ends = scores.steps[BASE], last_step(scores.steps, without=[ROLLBACK]), last_step(scores.steps)
     base, repaired, kept = (_stages(scores, table, questions) for table in ends)
     rollback = {ROLLBACK: recovery(repaired, kept)} if ROLLBACK in scores.steps else {}
     return {"repair": recovery(base, repaired), **rollback}
@@ -188,7 +191,7 @@ def _branches(scores: Scores, questions: Questions) -> Json:
 def _confidence(scores: Scores, rule: ErrorRule) -> Json | None:
     """Of the latest masks, or else of the run's, or else of the earlier ones: the first that has a confidence."""
     *earlier, latest = scores.systems.items()
-    candidates = [latest, *([("run", last_step(scores))] if scores.steps else []), *earlier]
+    candidates = [latest, *([("run", last_step(scores.steps))] if scores.steps else []), *earlier]
     name, table = next(((name, table) for name, table in candidates if table.confidence.count()), (None, None))
     if table is None:
         return None

@@ -27,7 +27,18 @@ class Verdict(NamedTuple):
 
 
 def verdict(scores: Scores, rule: ErrorRule, seed: int) -> Verdict:
-    """Development cases flatter a model, so they count only where there are no other lesion scans."""
+    """On the first set of masks after. Any others get a sentence each, among the caveats."""
+    first = _of_pair(scores.pair(), rule, seed)
+    if len(scores.systems) <= 2 or not first.cases:
+        return first
+    sentence, *others = (
+        f"{scores.labels.get(name, name)}: {_of_pair(scores.pair(name), rule, seed).sentence}"
+        for name in list(scores.systems)[1:]
+    )
+    return first._replace(sentence=sentence, caveats=others + first.caveats)
+
+
+def _of_pair(scores: Scores, rule: ErrorRule, seed: int) -> Verdict:
     lesions = scores.where(~scores.cases.normal)
     caveats = _normal_scans(scores.where(scores.cases.normal), rule)
     if not len(lesions):
@@ -62,12 +73,12 @@ def verdict(scores: Scores, rule: ErrorRule, seed: int) -> Verdict:
 
 
 def _outside_development(scores: Scores) -> tuple[Scores, str]:
-    development = scores.cases.development
+    development, judged = scores.cases.development, scores.outside_development()
     if development.all():
-        return scores, "development "
+        return judged, "development "
     if scores.training_known:
-        return scores.where(~development), "held-out "
-    return scores.where(~development), _TEST if development.any() or scores.cases.split.any() else ""
+        return judged, "held-out "
+    return judged, _TEST if development.any() or scores.cases.split.any() else ""
 
 
 def _dice(scores: Scores, seed: int) -> Interval:

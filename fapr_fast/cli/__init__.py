@@ -20,7 +20,7 @@ EXAMPLES = {
     "train-base": ["cases.csv --arch unet --encoder resnet18 --pretrained --out my_unet"],
     "fit": ["cases.csv --base my_unet/ --out run", "cases.csv --base predictions --predictions masks/ --out run"],
     "predict": ["run scans/ --out repaired", "run cases.csv --split test --stage base --out unrepaired"],
-    "audit": ["cases.csv --split test --before unrepaired/ --after repaired/ --out audit"],
+    "audit": ["cases.csv --run run --split test --out audit", "cases.csv --before old/ --after a/ b/ --out audit"],
     "review": ["draw cases.csv --predictions repaired/ --out sample", "estimate sample"],
     "cost": ["run --json cost.json"],
     "export": ["run --out model.onnx"],

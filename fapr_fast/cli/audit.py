@@ -12,11 +12,25 @@ if TYPE_CHECKING:
 
 def add_parser(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser("audit", help="show which cases a repair fixed and which it broke")
-    add_case_options(parser)
-    parser.add_argument("--before", type=Path, metavar="DIR", help="predictions (default: the `prediction` column)")
-    parser.add_argument("--after", type=Path, metavar="DIR", help="predictions to compare with them")
+    add_case_options(parser).required = False  # `--after DIR CASES` takes it, and `run` takes it back
     parser.add_argument(
-        "--run", type=Path, dest="run_folder", metavar="RUN", help="add each step's part, and mark development cases"
+        "--before", type=Path, metavar="DIR", help="predictions (default: the `prediction` column, or the run's base)"
+    )
+    parser.add_argument(
+        "--after",
+        type=Path,
+        action="append",
+        nargs="+",
+        default=[],
+        metavar="DIR",
+        help="one or more sets of predictions to compare with them (default: the run's)",
+    )
+    parser.add_argument(
+        "--run",
+        type=Path,
+        dest="run_folder",
+        metavar="RUN",
+        help="a folder from `fapr fit`: makes the masks that are not given, shows its steps and marks its training cases",
     )
     parser.add_argument("--base", help="the run's base if it is your own code, or a folder from train-base")
     parser.add_argument(
@@ -32,11 +46,11 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("--unit", choices=("image", "group"), default="image", help="what counts as one case")
     parser.add_argument("--reference", metavar="TEXT", help="how the true masks were made, for the page")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, refuse=parser.error)
 
 
-def add_case_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("cases", type=Path, metavar="CASES", help="a CSV or a data set's folder")
+def add_case_options(parser: argparse.ArgumentParser) -> argparse.Action:
+    cases = parser.add_argument("cases", type=Path, metavar="CASES", help="a CSV or a data set's folder")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="a new folder")
     parser.add_argument("--split", choices=("train", "val", "test"), help="only these cases")
     parser.add_argument(
@@ -45,6 +59,7 @@ def add_case_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threshold", type=float, help="an error is below this, or above for hd95 (default: 0.7)")
     parser.add_argument("--seed", type=int, default=0)
     add_reading_options(parser)
+    return cases
 
 
 def rule_from(args: argparse.Namespace) -> "ErrorRule":
@@ -57,12 +72,16 @@ def rule_from(args: argparse.Namespace) -> "ErrorRule":
 
 
 def run(args: argparse.Namespace) -> None:
+    source = args.cases or next((folders.pop() for folders in args.after[::-1] if len(folders) > 1), None)
+    if source is None:
+        args.refuse("the following arguments are required: CASES")
     from fapr_fast.audit import audit
 
+    afters = [folder for folders in args.after for folder in folders]
     summary = audit(
-        cases_from(args.cases, args, skip=(args.before, args.after)),
+        cases_from(source, args, skip=(args.before, *afters)),
         args.before,
-        args.after,
+        afters,
         out=args.out,
         run=args.run_folder,
         base=args.base,
@@ -72,6 +91,7 @@ def run(args: argparse.Namespace) -> None:
         cohort=args.cohort,
         stages=args.pathway,
         seed=args.seed,
+        source=source,
         progress=True,
     )
     print(summary["verdict"]["sentence"], *summary["verdict"]["caveats"], args.out / "report.html", sep="\n")

@@ -77,7 +77,7 @@ def test_the_page_stands_alone_and_shows_users_text_as_text(written):
     )
     parser.feed((written / "report.html").read_text("utf-8"))
     assert "script" not in tags
-    assert {source[:11] for source in sources} == {"data:image/"}
+    assert {source[:11] for source in sources if source[0] != "#"} == {"data:image/"}
     assert {SCRIPT, FORMULA, "Most helped", "Most harmed", "Correct, drawn at random"} <= set(texts)
 
 
@@ -206,7 +206,7 @@ def test_a_run_on_own_code_marks_its_cases_without_that_code_and_shows_steps_wit
     assert "--base" in alone["verdict"]["caveats"][-1]
     whole = audit.audit(cases, out=tmp_path / "whole", run=tmp_path / "run", base=base)
     assert [step["step"] for step in whole["lesions"]["steps"]["all"]] == ["step 1"]
-    assert whole["run"]["differs"] == {"before": 2}
+    assert whole["run"]["differs"] == {"before": 2, "after": 0}
 
 
 @pytest.mark.parametrize(
@@ -234,7 +234,7 @@ def test_scans_without_a_split_beside_a_test_set_are_not_held_out(summary_of):
 def recorded(write_study, tmp_path_factory):
     """Cases without splits, a base whose record says that it trained on the first two, and a run on that base."""
     folder = tmp_path_factory.mktemp("recorded")
-    source, before, after = write_study(folder, [{}] * 5)
+    source, _, after = write_study(folder, [{}] * 5)
     (folder / "base").mkdir()
     fapr.bases.save_network(fapr.bases.build_network("ukan", widths=(8, 8, 8)), folder / "base", size=32)
     splits = {"c000": "train", "c001": "val", "c002": "test"}
@@ -242,15 +242,18 @@ def recorded(write_study, tmp_path_factory):
     model, fitted_on = fapr.baselines.Threshold(fapr.bases.open_base(folder / "base")), fapr.read_cases(source)[2]
     runs.save(model, folder / "older run", [replace(fitted_on, split="val")])
     runs.save(model, folder / "run", [replace(fitted_on, split="val")], base_cases={"c000": "train", "c001": "val"})
-    return folder, source, before, after
+    for name, stage in ("unrepaired", "base"), ("repaired", "repaired"):
+        predict(folder / "run", source, folder / name, stage=stage, review=False)
+    return folder, source, folder / "unrepaired", after
 
 
 @pytest.mark.parametrize(
     ("given", "population"),
     [
-        ({"run": "run", "after": "after"}, "2 held-out"),
-        ({"run": "older run", "after": "after"}, "4 test"),
-        ({"run": "older run", "base": "base", "after": "after"}, "2 held-out"),
+        ({"run": "run", "after": "repaired"}, "2 held-out"),
+        ({"run": "run", "after": "after"}, "2 test"),
+        ({"run": "older run", "after": "repaired"}, "4 test"),
+        ({"run": "older run", "base": "base", "after": "repaired"}, "2 held-out"),
         ({"base": "base"}, "3 held-out"),
         ({"base": "base", "after": "after"}, "3 test"),
     ],
@@ -264,11 +267,12 @@ def test_cases_are_held_out_only_where_all_training_is_on_record(recorded, tmp_p
     assert any("not all on record" in caveat for caveat in summary["verdict"]["caveats"]) == ("test" in population)
 
 
-def test_a_base_that_cannot_mark_these_cases_is_refused(recorded, tmp_path):
+def test_records_say_nothing_of_cases_under_other_names(recorded, tmp_path):
     folder, source, before, _ = recorded
     renamed = [replace(case, name=f"x{case.name}") for case in fapr.read_cases(source, predictions=before)]
     with pytest.raises(ValueError, match="no record of these"):
         audit.audit(renamed, out=tmp_path / "out", base=folder / "base")
+    assert audit.audit(renamed, out=tmp_path / "out", run=folder / "run")["unseen"] == "test"
 
 
 def test_the_reader_shows_its_vote_and_no_stage_of_the_specialists(write_study, tmp_path):
@@ -278,7 +282,7 @@ def test_the_reader_shows_its_vote_and_no_stage_of_the_specialists(write_study, 
     lesions = audit.audit(source, before, out=tmp_path / "out", run=tmp_path / "run")["lesions"]
     assert [step["step"] for step in lesions["steps"]["all"]] == list(model.step_names())
     assert "vote" in model.step_names()[0] and list(lesions["branches"]) == ["repair"]
-    assert (lesions["confidence"]["masks"], lesions["confidence"]["without"]) == ("run", 1)
+    assert (lesions["confidence"]["masks"], lesions["confidence"]["without"]) == ("after", 1)
 
 
 def test_hd95_is_in_millimetres_only_where_the_spacing_is_known(write_study, tmp_path, capsys):
@@ -288,7 +292,7 @@ def test_hd95_is_in_millimetres_only_where_the_spacing_is_known(write_study, tmp
     assert (system["with_spacing"], system["hd95_mm"]) == (2, pytest.approx((5 * 0.2 + 40) / 2))
     assert system["hd95"] == pytest.approx((5 + 32 * 2**0.5 + 5) / 3)
     assert [row["hd95_mm_before"] for row in sheet(tmp_path / "out")][1:] == ["40.0", ""]
-    assert "Millimetres are for the 2 of 3 cases" in (tmp_path / "out/report.html").read_text("utf-8")
+    assert '"HD95, mm",2,20.5,' in (tmp_path / "out/tables/metrics.csv").read_text("utf-8")
     command = ["audit", str(source), "--before", str(before), "--out", str(tmp_path / "mm"), "--metric", "hd95_mm"]
     assert main(command) == 1 and "needs a --threshold" in capsys.readouterr().err
     assert main([*command, "--threshold", "2"]) == 1 and "1 have none" in capsys.readouterr().err

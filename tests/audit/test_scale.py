@@ -6,9 +6,11 @@ from PIL import Image
 
 import fapr_fast as fapr
 from fapr_fast import audit
-from fapr_fast.audit import page
+from fapr_fast.audit.job import write_report
 from fapr_fast.audit.scores import Scores
+from fapr_fast.audit.sources import describe_data
 from fapr_fast.audit.summary import Questions, summarise
+from fapr_fast.audit.systems import Systems
 from fapr_fast.data import Case, with_predictions
 
 
@@ -44,4 +46,7 @@ def test_the_page_of_ten_thousand_cases_stays_small(write_study, tmp_path):
     questions = Questions(by=["note"])
     summary = summarise(scores, questions)
     assert sum(row["cases"] for row in summary["lesions"]["subgroups"]["note"]) == 10_000
-    assert len(page.render(summary, scores, {name: cases * 1000 for name, cases in systems.items()}, questions)) < 2e6
+    saved, labels = {name: cases * 1000 for name, cases in systems.items()}, {name: name for name in systems}
+    summary["sources"] = {"version": "", "data": describe_data(None), "split": None, "masks": labels, "run": None}
+    write_report(tmp_path, summary, scores, Systems(saved["before"], labels, saved, {}, None), questions)
+    assert (tmp_path / "report.html").stat().st_size < 2e6

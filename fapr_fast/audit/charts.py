@@ -38,7 +38,7 @@ def charts_of(summary: Json, scores: Scores, rule: ErrorRule) -> dict[str, bytes
             found = confidence["roles"][role]
             if found["auroc"] is not None and len(found["curve"]) > 1:
                 charts["risk_by_coverage"] = risk_by_coverage(found["curve"], role)
-    if any(rate for rates in severity["rates"].values() for rate in rates.values()):
+    if any(rates["severe"] for rates in severity["rates"].values()):  # without a miss, its harm changes nothing
         charts["loss_by_harm"] = loss_by_harm(severity["rates"], severity["break_even"])
     return charts
 
@@ -49,7 +49,9 @@ def comparison(changes: Sequence[tuple[str, Json]]) -> bytes:
     axes.axvline(0, linewidth=1, **_SYSTEM_STYLES["before"])
     for place, (_, interval) in enumerate(changes):
         change = bounded(interval, least=-1)
-        axes.plot(change.bounds or (), [place, place], change.value or 0, place, "o", **_SYSTEM_STYLES["after"])
+        axes.plot(
+            np.array(change.bounds, float), [place, place], change.value or 0, place, "o", **_SYSTEM_STYLES["after"]
+        )
     labels = [brief(name)[-_LONGEST_LABEL:] for name, _ in changes]
     axes.set_yticks(range(len(changes)), labels, parse_math=False)
     axes.set(xlabel="Change in Dice, with its 95% interval", ylim=(len(changes) - 0.5, -0.5))

@@ -95,7 +95,7 @@ def _strata(strata: Json) -> Table:
 
 def _failures(systems: Json) -> Table:
     modes = {mode for system in systems.values() for mode in system["failure_modes"]} - {"correct"}
-    rows = [
+    rows: list[Json] = [
         {"Masks": name, "Median HD95, pixels": Number(system["median_hd95"])}
         | ({"Median HD95, mm": Number(system["median_hd95_mm"], ".2f")} if system["with_spacing"] else {})
         | {"True lesions": system["lesions"], "Missed": system["missed"], "Invented": system["invented"]}
@@ -145,7 +145,7 @@ def _rates(rates: Json) -> Row:
 
 
 def _findings(findings: list[Json]) -> Table:
-    rows = [
+    rows: list[Json] = [
         {"Included": f"{found['column']} = {found['value']}", "Masks": found["outcome"]}
         | _rates(found["rates"])
         | {"p": Number(found["adjusted_p"], ".2g"), "Evidence": str(found["evidence"]), "Next test": found["next_test"]}

@@ -31,10 +31,8 @@ def verdict(scores: Scores, rule: ErrorRule, seed: int) -> Verdict:
     first = _of_pair(scores.pair(), rule, seed)
     if len(scores.systems) <= 2 or not first.cases:
         return first
-    sentence, *others = (
-        f"{scores.labels.get(name, name)}: {_of_pair(scores.pair(name), rule, seed).sentence}"
-        for name in list(scores.systems)[1:]
-    )
+    said = {name: _of_pair(scores.pair(name), rule, seed).sentence for name in list(scores.systems)[1:]}
+    sentence, *others = (f"For {scores.labels.get(key, key)}, {own[0].lower()}{own[1:]}" for key, own in said.items())
     return first._replace(sentence=sentence, caveats=others + first.caveats)
 
 

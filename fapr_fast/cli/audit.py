@@ -30,7 +30,7 @@ def add_parser(subparsers: argparse._SubParsersAction) -> None:
         type=Path,
         dest="run_folder",
         metavar="RUN",
-        help="a folder from `fapr fit`: makes the masks that are not given, shows its steps and marks its training cases",
+        help="a folder from `fapr fit`: makes the masks that are not given, shows its steps and marks its cases",
     )
     parser.add_argument("--base", help="the run's base if it is your own code, or a folder from train-base")
     parser.add_argument(
@@ -74,7 +74,7 @@ def rule_from(args: argparse.Namespace) -> "ErrorRule":
 def run(args: argparse.Namespace) -> None:
     source = args.cases or next((folders.pop() for folders in args.after[::-1] if len(folders) > 1), None)
     if source is None:
-        args.refuse("the following arguments are required: CASES")
+        return args.refuse("the following arguments are required: CASES")
     from fapr_fast.audit import audit
 
     afters = [folder for folders in args.after for folder in folders]

@@ -58,8 +58,8 @@ def test_several_folders_share_one_table_with_an_interval_for_every_metric(compa
         assert float(row["Change, low"]) < float(row["Change"]) < float(row["Change, high"])
     assert [row["dice_after_2"] for row in sheet(compared / "cases.csv")][14:16] == ["1.0", "0.0"]
     verdict = json.loads((compared / "summary.json").read_text("utf-8"))["verdict"]
-    assert verdict["sentence"].startswith("after: The masks are better")
-    assert verdict["caveats"][0].startswith(f"{ODD}: Missing predictions leave")
+    assert verdict["sentence"].startswith("For after, the masks are better")
+    assert verdict["caveats"][0].startswith(f"For {ODD}, missing predictions leave")
 
 
 def test_the_page_names_its_sources_but_no_path_and_its_contents_lead_somewhere(compared):
@@ -70,7 +70,7 @@ def test_the_page_names_its_sources_but_no_path_and_its_contents_lead_somewhere(
     assert re.findall('href="#(.*?)"', page) == re.findall('<h2 id="(.*?)"', page) != []
     assert page.index("<nav>") < page.index("data:image/jpeg") < page.index("<table")
     assert page.count("<table") == len(list(compared.glob("tables/*.csv"))) == len(list(compared.glob("tables/*.tex")))
-    assert page.count("data:image/svg") == len(list(compared.glob("figures/*.svg"))) == 3
+    assert page.count("data:image/svg") == len(list(compared.glob("figures/*.svg"))) == 2
 
 
 def test_users_text_stays_text_in_figures_and_tables(compared):
@@ -105,6 +105,9 @@ def test_charts_that_would_show_nothing_are_left_out(write_study, tmp_path):
     audit.audit(source, before, after, out=tmp_path / "out")
     assert [path.name for path in tmp_path.glob("out/figures/*")] == ["distribution.svg"]
     assert (tmp_path / "out/report.html").read_text("utf-8").count("data:image/svg") == 1
+    (after / "c000.png").unlink()
+    audit.audit(source, before, after, out=tmp_path / "missed")
+    assert (tmp_path / "missed/figures/loss_by_harm.svg").exists()
 
 
 def test_a_distance_gets_students_interval_on_many_cases_whatever_its_unit(write_study, tmp_path):

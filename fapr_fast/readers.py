@@ -50,7 +50,7 @@ def ready(
 
 
 def from_packed(base: Base, file: Path, pretrained: str | Path = DINOV2) -> SecondReader:
-    model = SecondReader(base)
+    model = SecondReader(base, stranger=True)
     model.load_state_dict(unpack(load_file(file), first_state(model, pretrained)), strict=False)
     return model
 
@@ -74,9 +74,9 @@ def _from_run(base: Base, run: Path) -> SecondReader:
         raise ValueError(f"the reader of {run} was never trained")
     if not weights["_extra_state"]:
         warnings.warn(f"fapr_fast: the reader of {run} did not beat the base that it was fitted with", stacklevel=3)
-    # The share of the vote, the routing and any tuned copy suited the run's own base.
-    kept = ("consensus.reader.", "consensus.least_presence", "calibration.")
-    model = SecondReader(base, settings["reader"])
+    # The share of the vote, the routing, the confidence and any tuned copy suited the run's own base.
+    kept = ("consensus.reader.", "consensus.unfamiliar.", "consensus.least_presence", "calibration.faithful")
+    model = SecondReader(base, settings["reader"], stranger=True)
     model.load_state_dict({name: value for name, value in weights.items() if name.startswith(kept)}, strict=False)
     model.consensus.share.fill_(EQUAL_SHARE)
     return model

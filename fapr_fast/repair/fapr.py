@@ -33,6 +33,7 @@ class FAPR(Method, metaclass=ABCMeta):
         ablation: str | None = None,
         reader: ReaderSize | Mapping[str, Any] | None = None,
         tuned_copy: bool = False,
+        stranger: bool = False,
     ) -> Any:
         if cls is not FAPR:
             raise TypeError("FAPR only picks a class: subclass SecondReader or Specialists")
@@ -42,10 +43,10 @@ class FAPR(Method, metaclass=ABCMeta):
         if preset == SecondReader.preset:
             if sizes_specialists:
                 raise ValueError("architecture, miss_widths and ablation belong to the presets compact and paper")
-            return SecondReader(base, reader, tuned_copy)
+            return SecondReader(base, reader, tuned_copy, stranger)
         if preset not in PRESETS:
             raise ValueError(f"unknown preset {preset!r}: choose from {', '.join((SecondReader.preset, *PRESETS))}")
-        if reader is not None or tuned_copy:
+        if reader is not None or tuned_copy or stranger:
             raise ValueError(f"the preset {preset} has no reader or tuned copy")
         return Specialists(base, preset, architecture, miss_widths, ablation)
 

@@ -1,6 +1,7 @@
 """The default method: a second reader votes with the base on the scans that the base is unsure of."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 
 from fapr_fast.bases.base import Base, BaseOutput
+from fapr_fast.ops.precision import low_precision
 from fapr_fast.repair.confidence import soft_dice
 from fapr_fast.repair.method import Method, Route
 from fapr_fast.repair.reader import tuned
 from fapr_fast.repair.reader.network import ReaderSize
 from fapr_fast.repair.reader.routing import on_rows
+from fapr_fast.repair.reader.stranger import StrangerConsensus
 from fapr_fast.repair.reader.vote import READ_ALL, Consensus
 from fapr_fast.repair.result import Refined
 
@@ -36,17 +39,25 @@ RECIPE = {
 
 
 class SecondReader(Method):
-    """`reader` sizes the network. With `tuned_copy`, a copy of the base learns too, and votes in its place."""
+    """`reader` sizes the network. With `tuned_copy`, a copy of the base learns too, and votes in its place.
+
+    `stranger` is for `ready`: the reader was trained elsewhere, and nothing has been measured on this base.
+    """
 
     name = "fapr"
     preset = "reader"
     reads_features = False
 
     def __init__(
-        self, base: Base, reader: ReaderSize | Mapping[str, Any] | None = None, tuned_copy: bool = False
+        self,
+        base: Base,
+        reader: ReaderSize | Mapping[str, Any] | None = None,
+        tuned_copy: bool = False,
+        stranger: bool = False,
     ) -> None:
         super().__init__(base)
-        self.consensus = Consensus(base, reader if isinstance(reader, ReaderSize) else ReaderSize(**reader or {}))
+        size = reader if isinstance(reader, ReaderSize) else ReaderSize(**reader or {})
+        self.consensus = (StrangerConsensus if stranger else Consensus)(base, size)
         # Saved masks may be binary, or come from a model other than the one that a threshold was set for.
         self.optional_route = None if base.needs_prediction else Route("reader", "routed_rate", 1.0)
         if tuned_copy:
@@ -55,7 +66,17 @@ class SecondReader(Method):
 
     def settings(self) -> dict[str, Any]:
         reader, has_copy = asdict(self.consensus.reader.size), self.consensus.tuned_copy is not None
-        return {"preset": self.preset, "reader": reader, "tuned_copy": has_copy}
+        stranger = {"stranger": True} if self.is_stranger else {}
+        return {"preset": self.preset, "reader": reader, "tuned_copy": has_copy, **stranger}
+
+    @property
+    def is_stranger(self) -> bool:
+        return isinstance(self.consensus, StrangerConsensus)
+
+    def base_output(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
+        # Only a fit shows whether a base bears low precision.
+        with low_precision(False) if self.is_stranger and not torch.compiler.is_compiling() else nullcontext():
+            return super().base_output(images, prediction)
 
     def recipe(self) -> Mapping[str, Any]:
         return RECIPE
@@ -105,4 +126,4 @@ class SecondReader(Method):
 
     def compile(self, **options: Any) -> None:
         """Compile the reader in place. The base and the routing stay eager."""
-        self.consensus.reader.compile(**options)
+        (self.consensus if self.is_stranger else self.consensus.reader).compile(**options)

@@ -50,6 +50,7 @@ class Reader(Packing):
         self.detail = nn.Sequential(ConvUnit(3, 16, stride=2, kernel=5), ConvUnit(16, 16, stride=2))
         self.fine = ConvUnit(32 + 16, 32)
         self.logit = nn.Conv2d(32, 1, 1)
+        self.summary_width = TAPS * size.width + 2 * 64
         self.presence = nn.Linear(size.width + 2 * 64, 1)
         nn.init.constant_(self.logit.bias, FIRST_PIXEL_LOGIT)  # type: ignore[arg-type]
         nn.init.constant_(self.presence.bias, FIRST_PRESENCE_LOGIT)
@@ -58,7 +59,11 @@ class Reader(Packing):
     def forward(self, images: Tensor, side: int | None = None) -> tuple[Tensor, Tensor]:
         """The lesion's logits, on a square of a quarter of the side, and the (N,) logit that there is a lesion."""
         logits, summary = self.read(images, side)
-        return logits, self.presence(summary)[:, 0]
+        return logits, self.presence_in(summary)
+
+    def presence_in(self, summary: Tensor) -> Tensor:
+        """Of the class tokens it reads only the last block's."""
+        return self.presence(summary[:, -self.presence.in_features :])[:, 0]
 
     def read(self, images: Tensor, side: int | None = None) -> tuple[Tensor, Tensor]:
         """The lesion's logits, and a vector that sums up each scan. Training saves time with a smaller `side`."""
@@ -71,7 +76,7 @@ class Reader(Packing):
         detail = layers.detail(interleave(images, [(4, -2)] * 3))
         middle = layers.middle(double(coarse))
         fine = layers.fine(torch.cat([F.interpolate(middle, detail.shape[2:], mode="bilinear"), detail], 1))
-        summary = torch.cat([tapped[:, 0, -self.size.width :] / 4, coarse.mean((2, 3)), coarse.amax((2, 3))], 1)
+        summary = torch.cat([tapped[:, 0] / 4, coarse.mean((2, 3)), coarse.amax((2, 3))], 1)
         return layers.logit(fine), summary
 
     def _pack(self) -> SimpleNamespace:

@@ -13,6 +13,7 @@ from fapr_fast.metrics import MASK_THRESHOLD
 from fapr_fast.repair.confidence import PIXELS, mask_of, soft_dice
 from fapr_fast.repair.losses import tversky
 from fapr_fast.repair.reader.method import SecondReader
+from fapr_fast.repair.reader.stranger import StrangerConsensus
 from fapr_fast.repair.reader.tuned import can_be_tuned, tuned_copy
 from fapr_fast.repair.reader.vote import READ_ALL
 from fapr_fast.training.dataset import Batch, Dataset, dice_of
@@ -42,6 +43,8 @@ class ReaderTask(MethodTask):
 
     def size_for(self, dataset: Dataset) -> bool:
         """A few cases teach the reader little, but are enough to adapt what the base knows."""
+        if isinstance(self.model.consensus, StrangerConsensus):
+            self.model.consensus = self.model.consensus.for_training(self.model.base)
         consensus, base = self.model.consensus, self.model.base
         if (
             consensus.tuned_copy is not None

@@ -64,8 +64,7 @@ def check(
     """
     if out is not None:
         require_new_folder(out)
-    cases = read_cases(source, predictions=predictions) if cases is None else cases
-    unpaired, cases = getattr(cases, "unpaired_masks", ()), list(cases)
+    cases = read_cases(source, predictions=predictions) if cases is None else list(cases)
     inspected = map_ahead(_inspect, cases)
     findings = list(tqdm(inspected, "check", len(cases), unit="scan", disable=None if progress else True))
     readable = [finding.case for finding in findings if finding.thumbnail is not None]
@@ -74,7 +73,6 @@ def check(
     twin_sets = [members for members in sharing(readable, twins.tolist()).values() if len(members) > 1]
 
     problems = _by_kind([finding.fault for finding in findings if finding.fault])
-    problems += _by_kind([f"{mask} is a mask with no image" for mask in unpaired])
     if predictions is not None and (
         lacking := [case.name for case in cases if not case.prediction and case.split != "test"]
     ):

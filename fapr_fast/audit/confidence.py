@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike
 
 from fapr_fast.audit.columns import case_count, flags, numbers, share
 from fapr_fast.data import Case, spreadsheet_text
-from fapr_fast.data.case import name_key
-from fapr_fast.predict.summary import TABLE, readable
+from fapr_fast.data.case import name_key, printable
+from fapr_fast.predict.summary import TABLE
 
 CURVE_POINTS = 100
 
@@ -56,7 +56,7 @@ def saved_confidence(cases: Sequence[Case]) -> list[float]:
     tables = {folder: _read(folder / TABLE) for folder in {case.prediction.parent for case in cases if case.prediction}}
     # By the mask's file name, because `predict` may have named the case otherwise than this list does.
     return [
-        tables[mask.parent].get(name_key(spreadsheet_text(readable(mask.stem))), np.nan) if mask else np.nan
+        tables[mask.parent].get(name_key(spreadsheet_text(printable(mask.stem))), np.nan) if mask else np.nan
         for mask in (case.prediction for case in cases)
     ]
 

@@ -62,7 +62,7 @@ def alike(paths: Sequence[Path], every_word: bool = False) -> list[list[Path]]:
     """Groups, largest first, whose paths differ only in numbers and, unless `every_word`, in words that few have."""
     words = [re.findall(r"[^\W_]+|/", re.sub(r"\d+", "0", path.as_posix().lower())) for path in paths]
     counts = Counter(word for own in words for word in set(own))
-    least = 0 if every_word else max(2, len(paths) // 10)
+    least = 0 if every_word else max(3, len(paths) // 10)  # a scan and its mask share any word
     groups = defaultdict(list)
     for path, own in zip(paths, words, strict=True):
         groups[tuple(word if counts[word] >= least or word in ROLE_WORDS else "" for word in own)].append(path)
@@ -83,6 +83,8 @@ def pattern_of(paths: Iterable[Path], root: Path) -> str:
     pieces = [re.findall(r"\d+|[^\W\d_]+|.", stem) for stem in uncounted]
     if len(set(uncounted)) == 1:
         stem = re.sub(r"\d+", "{id}", uncounted[0], count=1)
+        if folders[-1:] == ["*"] and "{id}" not in stem:
+            folders[-1] = "{id}"
     else:
         head = _shared(pieces)
         stem = "".join(head) + "{id}" + "".join(_shared([own[len(head) :][:0:-1] for own in pieces])[::-1])

@@ -34,7 +34,6 @@ log = logging.getLogger(__name__)
 
 class Layout(NamedTuple):
     cases: list[Case]  # not yet named
-    unpaired_masks: list[Path]
     ids: dict[Path, str]  # what a pattern's `{id}` matched, or else the stem
 
 
@@ -57,6 +56,8 @@ def read_folder(
     missed = len(unpaired) >= max(2, len(pairs)) and (len(scans) > len(pairs) or len(scans) == len(unpaired))
     if tied or (missed and (masks or not images)):
         raise ValueError(folder.refusal(scans, others, tied))
+    if unpaired:
+        log.warning("Left out, as masks that match no image: %s", listing(unpaired, limit=3))
 
     masks_of = _masks_of_scans(root, pairs, united=bool(masks))
     second |= {path for found in pairs.values() for path in found.second_pictures} - masks_of.keys()
@@ -69,7 +70,7 @@ def read_folder(
     taken = second.union(scans)
     if predicted := {path: path.stem for path in files if path not in taken and folder.role(path) == "prediction"}:
         cases = paired_with(cases, root, predicted)
-    return Layout(cases, unpaired, folder.ids)
+    return Layout(cases, folder.ids)
 
 
 def _views(folder: "_Folder", pictures: list[Path]) -> set[Path]:

@@ -10,7 +10,8 @@ from fapr_fast.data import dicom, pictures
 from fapr_fast.data.case import Case
 from fapr_fast.data.frames import Header, Size, version
 
-_DEEPEST = 65535
+_DEEPEST, _FEWEST_GREYS = 65535, 8
+_RINGING = 0.15  # of white: how far resampling overshoots black and white
 
 
 def is_image(path: Path) -> bool:
@@ -66,10 +67,15 @@ def _range(path: Path, values: np.ndarray) -> tuple[int, int]:
     Scanners and converters put data of any depth in 16-bit files unscaled, whatever the header says.
     """
     low, high = values.min().item(), values.max().item()
-    if values.dtype.kind == "f" and not 0 <= low <= high <= _DEEPEST:
-        raise ValueError(f"{path} holds values from {low} to {high}: an image's lie between 0 and {_DEEPEST}")
-    if values.dtype.kind == "f" and high <= 1:
-        return 0, 1
+    if values.dtype.kind == "f":
+        if low >= -_RINGING and high <= 1 + _RINGING:
+            return 0, 1
+        if not (-_RINGING * high <= low and _FEWEST_GREYS <= high <= _DEEPEST):
+            raise ValueError(
+                f"{path} holds values from {low:.4g} to {high:.4g}: save the scan as it was before any normalisation, "
+                f"from 0 to 1 or in greys from 0 up to {_DEEPEST}"
+            )
+        low, high = 0, 255 if high <= 255 * (1 + _RINGING) else high
     if high in (_DEEPEST // 2, _DEEPEST):  # text is burnt in at the file's brightest value, not at the scan's
         high = values.max(where=values < high, initial=low).item()
     if high > 255 and not any((part % 257).any() for part in (values[len(values) // 2], values)):  # 8 bits, widened

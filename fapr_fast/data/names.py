@@ -84,11 +84,16 @@ def owners(files: Sequence[Name], scans: Sequence[tuple[Name, Owner]]) -> list[l
         key, dropped = parted(words_of(name.stem))
         index[key][place(name)].append((name, owner, dropped))
 
+    endings = {words_of(file.stem)[-1:] for file in files}
+    ending = endings.pop() if len(endings) == 1 and "".join(*endings).isalpha() else None
+
     def matches(file: Name) -> list[Match[Owner]]:
         stem = words_of(file.stem)
         (key, added), (short, counted) = parted(stem), parted(stem, True)
         if short and (key not in index or (short in index and stem[-2:] == counted[-2:] and counted[1:])):
             key, added = short, counted
+        if key not in index and key[-1:] == ending:  # `lesion1_lesion`
+            key, added = key[:-1], added + ending
         places, here = index.get(key, {}), place(file)
         if here not in places and len(places) == 1 and set(here) <= set(only := next(iter(places))):
             here = only

@@ -55,6 +55,7 @@ def plausible_predictions(cases: list[Case]) -> list[Case]:
     """Refuse predictions that are plainly misread. Of an audit's two folders, only one may need transposing."""
     shapes = _shapes([case for case in cases if case.prediction], lambda case: load_prediction(case)[0].numpy() >= 0.5)
     if not shapes:
+        _require_full_scale([case for case in cases if case.prediction])
         return cases
     first = shapes[0][0]
     if _most([_is_inverted(mask) for _, mask in shapes]):
@@ -72,6 +73,20 @@ def plausible_predictions(cases: list[Case]) -> list[Case]:
         f"predictions such as {first.prediction} fit far better when transposed: add "
         f"{option('transpose_predictions', True)}, or --transpose-masks if the reference masks miss the lesions"
     )
+
+
+def _require_full_scale(cases: list[Case]) -> None:
+    """Maps that draw nothing may be percentages, or 8-bit values in 16-bit files."""
+    peaks = {}
+    for case in spread(cases, _ENOUGH):
+        with suppress(*FILE_FAULTS):
+            peaks[case.prediction] = float(load_prediction(case).max())
+    for top, white in (100, 255), (255, 65535):
+        if _most([0.95 * top <= round(peak * white) <= top for peak in peaks.values() if peak]):
+            raise ValueError(
+                f"predictions such as {max(peaks, key=peaks.__getitem__)} stop at {top} where certainty is {white}, so "
+                "they draw nothing: save them at full scale, or as .npy from 0 to 1"
+            )
 
 
 def _truth(case: Case) -> np.ndarray:

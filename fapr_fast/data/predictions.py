@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,7 +23,9 @@ PROBABILITY_FOLDER, OVERLAY_FOLDER = "probabilities", "overlays"
 
 def is_output(folder: Path) -> bool:
     """Whether `fapr predict` wrote this folder."""
-    return all((folder / name).is_file() for name in ("review.html", "summary.csv"))
+    with suppress(OSError), (folder / "summary.csv").open("rb") as table:
+        return table.readline(64).startswith(b"case,confidence,change,")
+    return False
 
 
 def with_predictions(cases: Iterable[Case], folder: str | Path, split: str | None = None) -> list[Case]:

@@ -69,10 +69,14 @@ def _is_flat(path: Path) -> bool | None:
         return None
     if not -np.inf < values.min() < values.max() < np.inf:
         return None
+    # A scan may be a small part of a blank page, so only the surroundings of what is drawn are looked at.
+    drawn = values != values[0, 0]
+    spans = (np.flatnonzero(drawn.any(axis))[[0, -1]] for axis in (1, 0))
+    values = values[tuple(slice(max(0, a - (b - a) // 2 - 8), b + (b - a) // 2 + 9) for a, b in spans)]
     step = max(1, min(values.shape) // _SIDE)
     values = values[::step, ::step]
-    if len(np.unique(values)) <= MAX_LABEL + 1:
-        return True
+    if (shades := len(np.unique(values))) <= MAX_LABEL + 1:  # a scan in few greys still has its speckle
+        return shades <= 4 or bool((values[:, 1:] != values[:, :-1]).mean() < 0.2)
     brightness = _brightness(values)
     shares = np.sort(np.histogram(brightness, 16)[0]) / values.size
     if shares[-3:].sum() < 0.65:  # most scans end here, quickly

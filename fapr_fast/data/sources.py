@@ -21,12 +21,6 @@ from fapr_fast.data.spacing import spacing_of
 log = logging.getLogger(__name__)
 
 
-class Cases(list[Case]):
-    """A list of cases, which also knows the masks in their folder that belong to none."""
-
-    unpaired_masks: tuple[Path, ...] = ()
-
-
 def read_cases(
     source: str | Path,
     *,
@@ -67,7 +61,6 @@ def read_cases(
     labels, own_labels = _labels(label), _labels(prediction_label)
     mends = Mends(fill_outlines, stretch, transpose_masks, transpose_predictions, unmasked == "normal")
     path, patterns = Path(source).absolute(), (_texts(images), _texts(masks))
-    unpaired: list[Path] = []
 
     def layout() -> Layout:
         skipped = [predictions, *([skip] if isinstance(skip, str | Path) else skip)]
@@ -81,15 +74,13 @@ def read_cases(
     elif column:
         raise ValueError(f"--column is for a table, and {path} is none")
     elif path.is_dir():
-        found, unpaired, _ = layout()
+        found = layout().cases
     elif not is_image(path):
         raise ValueError(f"{path} is not a CSV or .xlsx table, a folder, or an image (PNG, JPEG, TIFF, DICOM, ...)")
     elif any(patterns):
         raise ValueError(f"--images and --masks are for a folder or a table, and {path} is one image")
     else:
         found = [Case("", path)]
-    if unpaired:
-        log.warning("Left out, as masks that match no image: %s", listing(unpaired, limit=3))
     if unsized := [case for case in found if case.metadata.get("spacing") and not spacing_of(case)]:
         cells = listing(dict.fromkeys(repr(case.metadata["spacing"]) for case in unsized))
         log.warning("No millimetres for %d scans, whose spacing is not one or two lengths: %s", len(unsized), cells)
@@ -112,9 +103,7 @@ def read_cases(
         raise ValueError(f"{path} holds no images" + (" with a mask" if found else ""))
     require_distinct_names(named)
     require_plausible_masks(named)
-    cases = Cases(with_peers(named) if predictions is None else with_predictions(named, predictions, prediction_split))
-    cases.unpaired_masks = tuple(unpaired)
-    return cases
+    return with_peers(named) if predictions is None else with_predictions(named, predictions, prediction_split)
 
 
 def _texts(given: str | Path | Iterable[str]) -> list[str]:

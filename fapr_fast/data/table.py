@@ -1,6 +1,7 @@
 """A CSV or a workbook of cases, as spreadsheets save it."""
 
 import csv
+import functools
 import io
 import re
 import unicodedata
@@ -15,6 +16,7 @@ from fapr_fast.data.columns import FILE_ENDING, NO_VALUE, plain_role, roles_of
 from fapr_fast.data.files import visible_files
 from fapr_fast.data.folders import Layout
 from fapr_fast.data.frames import decoding
+from fapr_fast.data.images import stem_of
 from fapr_fast.data.sampling import one_truth
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm")
@@ -132,7 +134,7 @@ def read_table(
         ("image" in columns or image.lower() != "image")
         and not any((path.parent / row[image].replace("\\", "/")).is_file() for _, row in rows)
     )
-    finder = _Finder(path.parent, by_name, layout() if by_pattern or (by_name and "mask" not in roles) else None)
+    finder = _Finder(path.parent, by_name, functools.cache(layout), by_pattern)
     cases: dict[tuple[str, Path], Case] = {}
     kinds = []
     for number, row in rows:
@@ -152,24 +154,30 @@ def read_table(
 class _Finder:
     """The files that cells name: by their paths, or `by_name` anywhere under the table's folder."""
 
-    def __init__(self, folder: Path, by_name: bool, layout: Layout | None) -> None:
-        self.folder = folder
-        self.masks = {case.image: case.masks for case in layout.cases} if layout else {}
+    def __init__(self, folder: Path, by_name: bool, layout: Callable[[], Layout], by_pattern: bool) -> None:
+        self.folder, self.by_name = folder, by_name
+        self.masks = functools.cache(lambda: {case.image: case.masks for case in layout().cases})
         self.named: dict[str, set[Path]] = defaultdict(set)
-        for path in self.masks if layout else visible_files(folder) if by_name else ():
-            for name in (path.name, path.stem, layout.ids[path] if layout else path.name):
+        ids = layout().ids if by_pattern else {}
+        for path in {*visible_files(folder), *ids} if by_name else ():
+            for name in (path.name, stem_of(path), ids.get(path, path.name)):
                 self.named[name_key(name)].add(path)
 
-    def file(self, cell: str) -> Path:
+    def file(self, cell: str, role: str) -> Path:
         path = self.folder / cell.replace("\\", "/")
-        found = () if not self.named or path.is_file() else self.named.get(name_key(cell), ())
+        found = set() if not self.named or path.is_file() else self.named.get(name_key(cell), set())
+        if len(found) > 1 and role != "prediction":  # a scan and its mask may bear one name
+            scans = found & self.masks().keys()
+            found = (
+                scans if role == "image" else {mask for scan in scans for mask in self.masks()[scan]} & found
+            ) or found
         if len(found) > 1:
             raise ValueError(f"{cell!r} could be {listing(sorted(found))}: choose with --images and --masks")
         return next(iter(found), path)
 
     def files(self, cell: str) -> list[Path]:
         cells = re.sub(rf"({FILE_ENDING})\s*[&;|,]\s*(?=.)", "\\1\n", cell, flags=re.IGNORECASE).split("\n")
-        return [self.file(one) for one in cells if one.lower() not in NO_VALUE]
+        return [self.file(one, "mask") for one in cells if one.lower() not in NO_VALUE]
 
 
 def _case(row: dict[str, str], roles: Mapping[str, list[str]], finder: _Finder, masks: tuple[Path, ...]) -> Case:
@@ -186,9 +194,9 @@ def _case(row: dict[str, str], roles: Mapping[str, list[str]], finder: _Finder, 
         heading.lower(): cell for heading, cell in row.items() if heading not in files and not plain_role(heading)
     }
     metadata |= {"spacing": cells["spacing"]} if "spacing" in cells else {}
-    image = finder.file(cells["image"])
-    masks = masks if "mask" in roles else finder.masks.get(image, ())
-    predicted = finder.file(prediction) if prediction else None
+    image = finder.file(cells["image"], "image")
+    masks = finder.masks().get(image, ()) if finder.by_name and "mask" not in roles else masks
+    predicted = finder.file(prediction, "prediction") if prediction else None
     return Case(cells.get("case", ""), image, masks, split_named(split), group, predicted, metadata)
 
 

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from fapr_fast import runs
 from fapr_fast.data import Case, read_cases
-from fapr_fast.data.case import SPLIT_SPELLINGS, require_distinct_names
+from fapr_fast.data.case import SPLIT_SPELLINGS, printable, require_distinct_names
 from fapr_fast.devices import choose_device
 from fapr_fast.files import require_new_folder, staged_folder
 from fapr_fast.ops.checks import check_count
@@ -20,7 +20,7 @@ from fapr_fast.predict.masks import Writer
 from fapr_fast.predict.pipeline import pipeline
 from fapr_fast.predict.review import PAGE, Review
 from fapr_fast.predict.scans import chunks, read, segment
-from fapr_fast.predict.summary import Stage, Summary, open_table, readable, table_row
+from fapr_fast.predict.summary import Stage, Summary, open_table, table_row
 from fapr_fast.repair.method import Method
 
 if TYPE_CHECKING:
@@ -96,9 +96,9 @@ def predict(
             page.write(folder / PAGE, summary)
             summary.page = Path(out) / PAGE
     for name, reason in sorted(summary.failed.items()):
-        log.warning("No mask for %s", readable(f"{name}: {reason}"))
+        log.warning("No mask for %s", printable(f"{name}: {reason}"))
     for name, reason in sorted(summary.unscored.items()):
-        log.warning("No Dice for %s", readable(f"{name}: {reason}"))
+        log.warning("No Dice for %s", printable(f"{name}: {reason}"))
     return summary
 
 

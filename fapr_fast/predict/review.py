@@ -18,9 +18,10 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from fapr_fast.data.case import printable
 from fapr_fast.metrics import HARD_DICE
 from fapr_fast.predict.outlines import Outline
-from fapr_fast.predict.summary import Finding, Summary, readable
+from fapr_fast.predict.summary import Finding, Summary
 
 PAGE = "review.html"
 MAX_BYTES = 19_000_000
@@ -108,7 +109,7 @@ def _figure(finding: Finding, scan: Image.Image, aspect: float, outlines: dict[s
         f'<figure data-k="{keys}"><div style="--r:{aspect:.2f}">'
         f'<img loading=lazy alt="" src="data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}">'
         f'<svg viewBox="0 0 {grid} {grid}" preserveAspectRatio=none>{paths}</svg></div>'
-        f"<h2>{escape(readable(finding.case))}</h2>"
+        f"<h2>{escape(printable(finding.case))}</h2>"
         f"<p>confidence <{grade}>{finding.confidence:.2f}</{grade}>, change {finding.change:.2f}<br>"
         f"{', '.join(filter(None, facts))}{warning and f' <em>{warning}</em>'}</p></figure>\n"
     ).encode()

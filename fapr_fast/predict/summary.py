@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from fapr_fast.data import spreadsheet_text
-from fapr_fast.data.case import listing
+from fapr_fast.data.case import listing, printable
 from fapr_fast.metrics import HARD_DICE
 from fapr_fast.predict.scans import Failure
 
@@ -81,16 +81,11 @@ class Summary:
             lines.append(f"Flagged {len(names)} ({flag}) and kept the base's mask: {listing(names)}.")
         if self.failed:
             lines.append(f"No mask could be made for {len(self.failed)}: {listing(self.failed)}.")
-        return [readable(line) for line in lines]
+        return [printable(line) for line in lines]
 
     def __str__(self) -> str:
-        advice = [readable(f"Open {self.page} to see the least trusted masks first.")] if self.page else []
+        advice = [printable(f"Open {self.page} to see the least trusted masks first.")] if self.page else []
         return "\n".join(self.sentences() + advice)
-
-
-def readable(text: str) -> str:
-    """Spell out the bytes of a file name that are not UTF-8, which could be neither printed nor saved."""
-    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 @contextmanager
@@ -109,5 +104,5 @@ def table_row(finding: Finding | Failure) -> dict[str, Any]:
 
 def _cell(value: Any) -> Any:
     if isinstance(value, str):
-        return spreadsheet_text(readable(value))
+        return spreadsheet_text(printable(value))
     return round(value, 4) if isinstance(value, float) else value

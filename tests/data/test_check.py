@@ -6,7 +6,7 @@ from PIL import Image
 from fapr_fast.check import check
 
 
-def test_report_and_sheet(tmp_path, save, scan, lesion):
+def test_report_and_sheet(tmp_path, save, scan, lesion, caplog):
     for seed, name in enumerate(["=good", "normal", "lonely", "inverted"]):
         save(f"set/images/{name}.png", scan(seed))
     for name, mask in {"=good": lesion, "normal": lesion & False, "orphan": lesion, "inverted": ~lesion}.items():
@@ -14,7 +14,8 @@ def test_report_and_sheet(tmp_path, save, scan, lesion):
     (tmp_path / "set/images/broken.png").write_bytes(b"")
     report = check(tmp_path / "set", tmp_path / "out")
     assert {"Pairing: 3 with one mask, 2 without a mask", "Empty masks: 1 (normal)"} <= set(report.facts)
-    assert all(name in problem for name, problem in zip(["broken", "lonely", "orphan"], report.problems, strict=True))
+    assert all(name in problem for name, problem in zip(["broken", "lonely"], report.problems, strict=True))
+    assert "orphan" in caplog.text
     assert report.cautions == ["masks that cover most of the image may be inverted: inverted"]
     with (tmp_path / "out/findings.csv").open() as file:
         faulty = {row["case"]: bool(row["fault"]) for row in csv.DictReader(file)}

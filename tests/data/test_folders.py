@@ -168,7 +168,7 @@ def test_patterns(tmp_path, write):
     assert found == {"set/a/us.png": ["set/a/x7.png"], "set/b/us.png": ["drawn/b.png"]}
     cases = read_cases(tmp_path / "set", images="{id}/us.png", masks="../drawn/{id}.png")
     assert [case.masks for case in cases] == [(), (tmp_path / "drawn/b.png",)]
-    with pytest.raises(ValueError, match=r"matches no image.*us\.png"):
+    with pytest.raises(ValueError, match=r"matches no image.*set/a/"):
         read_cases(tmp_path, images="scan_{id}.png")
 
 
@@ -276,3 +276,29 @@ def test_odd_names_do_not_sink_the_rest(tmp_path, write, cli, monkeypatch):
     monkeypatch.setattr(Path, "open", lambda path, *a, **k: opened(path if path != locked else tmp_path, *a, **k))
     status, said = cli("check", tmp_path / "set", "--out", tmp_path / "checked")
     assert status == 1 and "2 with one mask" in said and "IM0001" in said
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [lambda scan: np.pad(scan, 400, constant_values=255), lambda scan: scan // 16 * 17],
+    ids=["page", "16 greys"],
+)
+def test_scans_that_are_mostly_flat_are_no_masks(saved, tmp_path, save, scan, write):
+    for n in range(3):
+        save(f"{n}.png", saved(scan(n)))
+    write(masks=[f"{n}_roi.png" for n in range(3)])
+    assert pairs(tmp_path) == {f"{n}.png": [f"{n}_roi.png"] for n in range(3)}
+
+
+def test_a_masks_ending_may_be_a_word_of_the_scans(tmp_path, write):
+    expected = {f"{name}.png": [f"{name}_lesion.png"] for name in ("lesion1", "lesion2", "cyst1")}
+    write(expected, [mask for (mask,) in expected.values()])
+    assert pairs(tmp_path) == expected
+
+
+@pytest.mark.parametrize("patterns", [{}, {"images": "a/{id}.png", "masks": "b/{id}.png"}])
+def test_a_table_whose_scans_and_masks_bear_one_name(patterns, tmp_path, write):
+    write(["a/1.png", "a/2.png"], ["b/1.png", "b/2.png"])
+    (tmp_path / "c.csv").write_text("Image Name,Mask Name\n1.png,1.png\n2.png,2.png\n")
+    found = [(case.image, *case.masks) for case in read_cases(tmp_path / "c.csv", **patterns)]
+    assert found == [(tmp_path / f"a/{n}.png", tmp_path / f"b/{n}.png") for n in "12"]

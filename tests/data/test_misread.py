@@ -6,7 +6,7 @@ from matplotlib import image as pyplot_images
 from PIL import Image
 from scipy import ndimage
 
-from fapr_fast.data import load_prediction, load_truth, read_cases
+from fapr_fast.data import load_image, load_prediction, load_truth, read_cases
 
 ROWS, COLUMNS = np.ogrid[:96, :96]
 OVALS = [np.hypot((ROWS - 30 - k) / 12, (COLUMNS - 60) / 22) < 1 for k in range(3)]
@@ -182,3 +182,19 @@ def test_a_loop_has_a_prediction_for_each_frame(form, tmp_path, save, save_dicom
             load_prediction(cases[1])
     else:
         assert np.array_equal([load_prediction(case)[0] for case in cases], OVALS)
+
+
+@pytest.mark.parametrize("white", [np.uint8(100), np.uint16(255)])
+def test_probabilities_on_a_smaller_scale_are_not_taken_for_empty(white, read):
+    with pytest.raises(ValueError, match=f"stop at {white}"):
+        read(
+            "predictions", "png", lambda mask: (white * ndimage.gaussian_filter(mask * 1.0, 2)).astype(white.dtype), {}
+        )
+
+
+@pytest.mark.parametrize("white", [1, 255])
+def test_a_float_scan_may_overshoot_but_not_be_standardised(white, save):
+    ramp = np.linspace(-0.02, 1.03, 48 * 64, dtype=np.float32).reshape(48, 64)
+    np.testing.assert_allclose(load_image(read_cases(save("x.tif", white * ramp))[0])[0], ramp.clip(0, 1), atol=1e-6)
+    with pytest.raises(ValueError, match="normalisation"):
+        load_image(read_cases(save("z.tif", (ramp - ramp.mean()) / ramp.std()))[0])

@@ -51,9 +51,9 @@ def definition(
     relu: bool = False,
 ) -> Tensor:
     _, stride, padding, dilation = zip(*window, strict=True)
-    y = F.conv2d(
-        torch.cat([F.interpolate(source, size) for source in sources], 1), weight, bias, stride, padding, dilation
-    )
+    # Encoders without a level give a skip of no channels, which `interpolate` refuses.
+    joined = torch.cat([F.interpolate(source, size) for source in sources if source.shape[1]], 1)
+    y = F.conv2d(joined, weight, bias, stride, padding, dilation)
     y = y if residual is None else y + residual
     return y.relu() if relu else y
 

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fapr_fast.bases.base import Size, SizeOption, size_text, working_size
+from fapr_fast.bases.runtimes import onnx_session
 from fapr_fast.data.phantoms import phantom
 from fapr_fast.extras import require
 from fapr_fast.files import staged_file
@@ -45,9 +45,7 @@ def export(model: Method, out: str | Path, size: SizeOption = None, *, confidenc
         raise ValueError(f"the run works at {size_text(working)} and its file takes any image size: leave size out")
     if sum(tensor.nbytes for tensor in model.parameters()) > MAX_BYTES:
         raise ValueError("the weights cannot be exported: one ONNX file holds at most 2 GB")
-    # Otherwise ONNX Runtime reports its use over the network.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    for package in ("onnx", "onnxscript", "onnxruntime"):
+    for package in ("onnxruntime", "onnx", "onnxscript"):
         require(package)
     model = copy.deepcopy(model).to("cpu", torch.float32).eval().requires_grad_(False)
     with torch.no_grad(), reference(), staged_file(out, replace=False) as scratch:
@@ -139,12 +137,9 @@ def _scans(model: Method, batch: int, channels: int, size: Size) -> dict[str, Te
 
 def _verify(model: Method, path: Path, working: Size) -> float:
     """Run the file beside the model, on batches and sizes other than the traced ones."""
-    runtime = require("onnxruntime")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     trials = _scans(model, 1, 1, working), _scans(model, 3, 3, _other_size(model, working, (0.7, 1.8)))
     try:
-        session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        session = onnx_session(path.read_bytes())
         answers = [session.run(["probability"], {key: x.numpy() for key, x in trial.items()})[0] for trial in trials]
     except Exception as error:  # ONNX Runtime's errors share no base class
         raise ValueError(f"ONNX Runtime cannot run {model.name} on this base: {_cause(error)}") from error

@@ -32,7 +32,7 @@ from fapr_fast.ops.checks import autocast_dtype, check_count
 from fapr_fast.ops.frozen.native import takes
 from fapr_fast.ops.frozen.packing import Packing
 from fapr_fast.ops.frozen.resample import interleave
-from fapr_fast.ops.precision import in_low_precision
+from fapr_fast.ops.precision import in_bf16, in_low_precision
 
 
 class AttachedBase(Packing, Base):
@@ -83,7 +83,9 @@ class AttachedBase(Packing, Base):
         run: Forward = self._scores_and_taps if channels else self._scores
         if fuses:
             weights = self.packs.tensors_of(self.network)
-            run = self.packs.get(weights, partial(fused_pass, run, inputs.shape[1:]), bool(channels)) or run
+            run = (
+                self.packs.get(weights, partial(fused_pass, run, inputs.shape[1:]), (bool(channels), in_bf16())) or run
+            )
         scores, *tapped = run(inputs)
         probability, logits = self.wiring.head(scores, padded, images.dtype)
         features = [resample(maps, level_size(padded, level)) for level, maps in enumerate(tapped, 1)]

@@ -39,8 +39,13 @@ class Calibrated(nn.Module):
 class Calibration(Calibrated):
     """The findings that every method has."""
 
-    unmeasured: ClassVar[dict[str, Any]] = {"faithful": False, "weights": [usual for usual, _ in WEIGHTS.values()]}
+    unmeasured: ClassVar[dict[str, Any]] = {
+        "faithful": False,
+        "bf16": False,
+        "weights": [usual for usual, _ in WEIGHTS.values()],
+    }
     faithful: Tensor  # low precision gave the masks of FP32
+    bf16: Tensor  # OpenVINO's bf16 was there to take part in that trial
     weights: Tensor  # of the evidence of a mask's Dice
     basis: Tensor
 

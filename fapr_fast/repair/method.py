@@ -119,7 +119,8 @@ class Method(nn.Module):
         """`forward` for inputs that are known to be good."""
         size, working = images.shape[2:], resize(images, self.base.size).to(self.like.dtype)
         none = images.new_zeros(images.shape[0], dtype=torch.bool)
-        with low_precision() if repaired and self.takes_low_precision(working) else nullcontext():
+        low = repaired and self.takes_low_precision(working)
+        with low_precision(bf16=bool(self.calibration.bf16)) if low else nullcontext():
             output = self.base_output(working, None if prediction is None else resize(prediction, self.base.size))
             prior = output.probability
             refined = self.refine(working, output) if repaired else Refined((prior,), routed=none)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fapr_fast import metrics
+from fapr_fast.bases.runtimes import offers_bf16
 from fapr_fast.repair.confidence import WEIGHTS, evidence, soft_dice
 from fapr_fast.repair.method import Method
 from fapr_fast.repair.result import Result
@@ -40,6 +41,7 @@ def run_trial(model: Method, dataset: Dataset, tries_low_precision: bool) -> tup
     if tries_low_precision:
         model.cpu()  # where the kernels are
     model.calibration.faithful.fill_(tries_low_precision)
+    model.calibration.bf16.fill_(offers_bf16())
     trying = copy.copy(model)
     trying.accepted, trying.route = True, "auto"
     rows: dict[str, list[Trial]] = {"fp32": [], "auto": []} if tries_low_precision else {"fp32": []}

@@ -1,5 +1,6 @@
 """The fast way through a frozen network on a CPU: record it once, fuse it, check it, and then replay it."""
 
+import copy
 from collections.abc import Sequence
 from functools import partial
 
@@ -7,13 +8,13 @@ import torch
 from torch import Tensor, fx
 
 from fapr_fast.bases.fusion.arena import gather_steps
+from fapr_fast.bases.fusion.hand_over import Work, handed_over
 from fapr_fast.bases.fusion.recording import Forward, Recording, runnable
 from fapr_fast.bases.fusion.rewrite import fuse
+from fapr_fast.bases.runtimes import same_results
 from fapr_fast.ops.backends import reference, warn_once
 from fapr_fast.ops.frozen.resample import channels_last
-
-# Rounding gives about 1e-6, and a wrong rewrite far more.
-TOLERANCE = 1e-4
+from fapr_fast.ops.precision import low_precision
 
 
 def fused_pass(plain: Forward, shape: Sequence[int]) -> Forward:
@@ -28,7 +29,13 @@ def fused_pass(plain: Forward, shape: Sequence[int]) -> Forward:
         if trial.reads_values or not _agrees(trial.graph, noise[1], kept.results):
             warn_once("the base runs its slower plain layers, because a fused replay of them could give other results")
             return plain
-    fuse(kept.graph)
+    if not (work := Work.of(trial.graph)).suits_openvino():
+        fuse(kept.graph)
+    elif forward := handed_over(kept.graph, work, noise[1], kept.results):
+        return partial(_one_by_one, forward)
+    else:
+        with low_precision(False):  # a run's trial may have measured OpenVINO, and not our integers
+            fuse(kept.graph)
     gather_steps(kept.graph)
     return partial(_one_by_one, runnable(kept.graph))
 
@@ -43,7 +50,6 @@ def _one_by_one(forward: Forward, inputs: Tensor) -> Sequence[Tensor]:
 def _agrees(graph: fx.Graph, image: Tensor, expected: Sequence[Tensor]) -> bool:
     try:
         fuse(graph)
-        pairs = zip(_one_by_one(runnable(graph), image), expected, strict=True)
-        return all(got.shape == want.shape and (got - want).norm() <= TOLERANCE * want.norm() for got, want in pairs)
+        return same_results(_one_by_one(runnable(copy.deepcopy(graph)), image), expected)
     except (RuntimeError, ValueError, TypeError):
         return False

@@ -8,6 +8,7 @@ cd "$3"
 mkdir -p runs
 
 fit() { fapr fit "$2.csv" --base "$3" --out "runs/$1" --resume "${@:4}"; }
+reader=(--learning-rate 4e-5 --set rate_factor=50 --set first_side=1 --set frozen_share=0)
 adamw=(--precision bf16 --set decoupled_decay=true --set weight_decay=0.01)
 unet=(--resume "${adamw[@]}" --arch unet --encoder tu-resnet18 --pretrained --epochs 26 --set warmup=0.3)
 
@@ -18,19 +19,19 @@ for seed in 2981 3407 42; do
   fapr train-base fold0.csv --out "base0-$seed" --seed "$seed" "${unet[@]}"
 done
 for k in 0 1 2 3 4; do
-  fit "fold$k" "fold$k" "base$k"
+  fit "fold$k" "fold$k" "base$k" "${reader[@]}"
   fit "fold$k-threshold" "fold$k" "base$k" --method threshold
 done
 for seed in 3407 42; do
-  fit "seed$seed" fold0 base0 --seed "$seed"
+  fit "seed$seed" fold0 base0 --seed "$seed" "${reader[@]}"
 done
-fit fp32 fold0 base0 --precision fp32
-fit normal cases base0
-fit zoomed zoomed base0
+fit fp32 fold0 base0 --precision fp32 "${reader[@]}"
+fit normal cases base0 "${reader[@]}"
+fit zoomed zoomed base0 "${reader[@]}"
 
 fapr train-base fold0.csv --out ukan --resume "${adamw[@]}" \
   --arch ukan --epochs 72 --learning-rate 1e-3 --set rate_factor=10 --set warmup=0.05
-fit ukan fold0 ukan
+fit ukan fold0 ukan "${reader[@]}"
 fit ukan-threshold fold0 ukan --method threshold
 fit ukan-compact fold0 ukan --preset compact --epochs 10
 fit ukan-bridge fold0 ukan --method causalbridgenet --preset compact --option width=128 --option stride=4 \

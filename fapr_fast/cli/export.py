@@ -8,7 +8,7 @@ from fapr_fast.cli.base_options import parse_size
 
 
 def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser("export", help="write base, repair and rollback as one ONNX file")
+    parser = subparsers.add_parser("export", help="write the base and the repair as one ONNX file")
     parser.add_argument("run_folder", metavar="RUN", type=Path, help="a folder from `fapr fit`")
     parser.add_argument("--out", type=Path, required=True, help="the new .onnx file")
     parser.add_argument("--base", help="file.py:function, if the run was fitted on your own model")

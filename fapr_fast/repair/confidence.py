@@ -9,14 +9,15 @@ from torch import Tensor
 PIXELS = (1, 2, 3)
 GRID = 64  # a mask's shape is measured on this many points a side
 # The logit of the Dice is a weighted sum of the evidence. Each weight has its value before calibration, from breast
-# scans (benchmarks/accuracy/shortcuts.py), and the standard deviation by which other data is expected to move it.
+# scans (docs/accuracy.md), and the standard deviation by which other data is expected to move it.
 WEIGHTS = {
-    "drawn": (-1.45, 1.0),
+    "drawn": (-1.65, 1.0),
     "empty": (-2.0, 3.0),
-    "sureness": (0.97, 0.2),
-    "roundness": (0.28, 0.1),
-    "off centre": (-3.0, 0.7),
+    "sureness": (0.98, 0.2),
+    "roundness": (0.29, 0.1),
+    "displacement": (-3.6, 0.7),
 }
+DEPTH_SHARE = 0.4  # what a step down counts for, beside a step to one side
 BINARY_SURENESS = 0.9  # a map of 0 and 1 has a soft Dice of 1, which says nothing
 
 
@@ -44,7 +45,7 @@ def evidence(probability: Tensor, sureness: Tensor, basis: Tensor) -> Tensor:
     """(N, 5), in the order of `WEIGHTS`. `basis` is `monomials()`.
 
     A wrong mask tends to take in a second structure, so it fills less of the ellipse that has its moments. And it
-    tends to lie to one side, since whoever scans keeps the lesion in the middle.
+    tends to lie to one side or deep among shadows, since whoever scans keeps the lesion in the middle.
     """
     grid = mask_of(F.interpolate(probability.detach(), (GRID, GRID), mode="nearest"))
     sums = (grid.flatten(2) * basis).sum(2)  # not a matrix product, which autocast would round
@@ -55,4 +56,4 @@ def evidence(probability: Tensor, sureness: Tensor, basis: Tensor) -> Tensor:
     drawn, sureness = sureness.sign(), sureness.masked_fill(sureness >= 1, BINARY_SURENESS)
     # Both shares crowd towards 1, where the logarithm spreads them out.
     sure, round_ = -(1.01 - sureness).log(), -(1.05 - filled.clamp(max=1)).log()
-    return torch.stack([drawn, 1 - drawn, sure, round_ * drawn, x.abs()], 1)
+    return torch.stack([drawn, 1 - drawn, sure, round_ * drawn, x.abs().add(y, alpha=DEPTH_SHARE)], 1)

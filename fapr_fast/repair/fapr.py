@@ -24,7 +24,7 @@ class FAPR(Method, metaclass=ABCMeta):
 
     name = "fapr"
 
-    def __new__(  # type: ignore[misc]
+    def __new__(
         cls,
         base: "Base",
         preset: str | None = None,

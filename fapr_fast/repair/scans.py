@@ -73,7 +73,8 @@ def _resize_by_products(maps: Tensor, size: tuple[int, ...]) -> Tensor:
 def _triangles(old: int, new: int, like: Tensor) -> Tensor:
     """(new, old) weights. Positions are whole numbers, which a runtime that computes in BF16 leaves exact."""
     source, target = (torch.arange(1, 2 * count, 2, device=like.device) for count in (old, new))
-    weights = (2 * torch.sym_max(old, new) - (source * new - target[:, None] * old).abs()).clamp(min=0).to(like.dtype)
+    distance = (source * new - target[:, None] * old).abs()
+    weights = (-distance + 2 * torch.sym_max(old, new)).clamp(min=0).to(like.dtype)
     return weights / weights.sum(1, keepdim=True)
 
 

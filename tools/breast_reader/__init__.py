@@ -1,0 +1,1 @@
+"""Rebuilds and scores the ready-made breast reader. docs/ready.md gives the commands."""

@@ -54,30 +54,40 @@ def onnx_model(module, inputs):
         return torch.onnx.export(module, tuple(inputs), opset_version=20, verbose=False).model_proto.SerializeToString()
 
 
-def onnx_runtime(module, inputs):
+def onnx_session(model, spin_after_run=True):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(onnx_model(module, inputs), options, providers=["CPUExecutionProvider"])
+    # Each session has its own threads, which would take the cores from a session that runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "0" if spin_after_run else "1")
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def onnx_runtime(module, inputs):
+    session = onnx_session(onnx_model(module, inputs))
     feed = {port.name: x.numpy() for port, x in zip(session.get_inputs(), inputs, strict=True)}
     return lambda: session.run(None, feed)
+
+
+def openvino_request(graph, precision):
+    import openvino as ov
+
+    settings = {
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "PERFORMANCE_HINT": "LATENCY",
+        "ENABLE_CPU_PINNING": False,  # pinning would outlive the peer and slow what is timed next
+    }
+    settings |= {"INFERENCE_PRECISION_HINT": precision} if precision else {}
+    return ov.Core().compile_model(graph, "CPU", settings).create_infer_request()
 
 
 def openvino(module, inputs):
     """OpenVINO takes an FP32 graph, and lowers the precision itself where the processor has bf16."""
     import openvino as ov
 
-    precision = "bf16" if inputs[0].dtype == torch.bfloat16 else "f32"
-    inputs, core = [x.float() for x in inputs], ov.Core()
-    settings = {
-        "INFERENCE_PRECISION_HINT": precision,
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-        "PERFORMANCE_HINT": "LATENCY",
-        "ENABLE_CPU_PINNING": False,  # pinning would outlive the peer and slow what is timed next
-    }
-    graph = core.read_model(onnx_model(copy.deepcopy(module).float(), inputs))
-    request = core.compile_model(graph, "CPU", settings).create_infer_request()
+    precision, inputs = "bf16" if inputs[0].dtype == torch.bfloat16 else "f32", [x.float() for x in inputs]
+    request = openvino_request(ov.Core().read_model(onnx_model(copy.deepcopy(module).float(), inputs)), precision)
     arrays = [x.numpy() for x in inputs]
     return lambda: request.infer(arrays, share_inputs=True, share_outputs=True).to_tuple()
 

@@ -21,30 +21,25 @@ struct Int16 {
   static INLINE Vec join(Vec a, Vec b) { return a + b; }
   static INLINE Vec size(Vec joined) { return sqrt(joined + 1e-30f); }
 
-  static constexpr int mixed = 1;
+  static constexpr int mixed = 1, group = 0;
 
   static INLINE Ints dot(Ints sum, Ints row, Ints column) {
 #if defined(__AVX512VNNI__)
     asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(column), "v"(row));  // GCC copies the intrinsic's sum at each step
-#else
-#if defined(__AVX512F__)
-    sum += Ints(_mm512_madd_epi16(__m512i(row), __m512i(column)));
 #elif defined(__AVX2__)
-    sum += Ints(_mm256_madd_epi16(__m256i(row), __m256i(column)));
+    Ints products;  // given the intrinsics, GCC loads the columns anew for each row
+    asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(row), "v"(column));
 #elif defined(__SSE2__)
     sum += Ints(_mm_madd_epi16(__m128i(row), __m128i(column)));
+    asm("" : "+v"(sum));  // or GCC reorders the additions, and runs out of registers
 #else
     sum += (row << 16 >> 16) * (column << 16 >> 16) + (row >> 16) * (column >> 16);
-#endif
-#ifdef __SSE2__
-    asm("" : "+v"(sum));  // or GCC reorders the additions, and runs out of registers
-#endif
 #endif
     return sum;
   }
 };
 
-// Without VNNI the same integers are held in 16 bits, since vpmaddubsw would saturate.
+// Every build multiplies the same integers. One without a product of bytes holds them in 16 bits.
 struct Int8 : Int16 {
 #ifdef __AVX512VNNI__
   static constexpr int per_word = 4, row_offset = 128;  // vpdpbusd takes unsigned rows
@@ -53,9 +48,25 @@ struct Int8 : Int16 {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(row), "v"(column));
     return sum;
   }
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  static constexpr int per_word = 4, row_offset = 128;
+
+  // Each half of the word sums one group, and `widened` then adds the two.
+  static INLINE Ints dot(Ints sum, Ints row, Ints column) {
+    Ints products;
+    asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(row), "v"(column));
+    return sum;
+  }
+  static INLINE Ints widened(Ints sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
 #endif
 
-  // A row is scaled so that this is its largest value. Compared as integers, NaN is the largest of all.
+  // AVX2 multiplies bytes twice as fast as int16, but only into 16 bits. So in each group of 16 neighbours, a row and
+  // a column have at most these Euclidean lengths, and their dot product fits even once they are rounded. In a column,
+  // the sum of two numbers half a group apart is within the range too, or vpmaddubsw would saturate.
+  static constexpr int group = 16;
+  static constexpr float row_length = 190, column_length = 168;
+
+  // A row is scaled so that its values are at most this. Compared as integers, NaN is the largest of all.
   static constexpr float range = 127;
   static INLINE Vec part(Vec x) { return abs(x); }
   static INLINE Vec join(Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); }
@@ -76,6 +87,9 @@ INLINE auto with_format(Precision precision, Work work) {
 
 template <class Format>
 constexpr bool is_integer = Format::per_word > 1;
+
+template <class Format>
+constexpr bool has_narrow_sums = requires { Format::widened; };
 
 // Mixes the values[i * stride] in place, and returns them joined.
 template <class Format>

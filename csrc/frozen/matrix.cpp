@@ -14,6 +14,9 @@ Index padded(Precision precision, Index depth) {
   });
 }
 
+template <class Format>
+constexpr Index block_size_of = panel_columns + has_narrow_sums<Format> * panel_blocks;
+
 // Mixes and measures `count` vectors that lie `stride` apart and hold `Lanes` steps of the depth each.
 template <class Format, int Lanes>
 INLINE Vec measure(Vec* values, Index count, Index stride) {
@@ -33,6 +36,22 @@ INLINE Vec measure(Vec* values, Index count, Index stride) {
   return joined;
 }
 
+// Lane i is the Euclidean length of the longest group in row i.
+template <class Format>
+INLINE Vec longest_groups(const Vec* from, Index along, Index pitch, Index rows, Index blocks) {
+  Vec longest{};
+  for (Index first = 0; first < blocks; first += Format::group / L) {
+    Vec squares[L];
+  UNROLL for (int row = 0; row < L; ++row) {
+      const Vec* values = from + std::min<Index>(row, rows - 1) * pitch + first * along;
+      squares[row] = values[0] * values[0];
+      UNROLL for (int i = 1; i < Format::group / L; ++i) squares[row] += values[i * along] * values[i * along];
+    }
+    longest = max(longest, across_each(squares, plus));
+  }
+  return sqrt(longest);
+}
+
 // Up to L rows, whose blocks lie `along` apart and whose starts lie `pitch` apart. They may be `to` itself.
 template <class Format>
 NOINLINE void encode_rows(Vec* from, Index along, Index pitch, const Sheet to, float* scales) {
@@ -43,7 +62,10 @@ NOINLINE void encode_rows(Vec* from, Index along, Index pitch, const Sheet to, f
       for (Index block = to.blocks; block < blocks; ++block) from[row * pitch + block * along] = Vec{};
       joined[row] = measure<Format, L>(from + row * pitch, blocks, along);
     }
-    const Vec sizes = Format::size(across_each(joined, Format::join)), factors = Format::range / sizes;
+    Vec sizes = Format::size(across_each(joined, Format::join));
+    if constexpr (Format::group)
+      sizes = max(Format::range / Format::row_length * longest_groups<Format>(from, along, pitch, to.rows, blocks), sizes);
+    const Vec factors = Format::range / sizes;
     store(scales, sizes * (1 / Format::range), to.rows);
     for (Index block = 0; block < blocks / Format::per_word; ++block, from += Format::per_word * along)
       for (Index row = 0; row < to.rows; ++row)
@@ -55,42 +77,65 @@ NOINLINE void encode_rows(Vec* from, Index along, Index pitch, const Sheet to, f
 }
 
 template <class Format>
+INLINE Vec column_sizes(Vec* values, Index depth) {
+  Vec sizes = Format::size(measure<Format, 1>(values, depth, 1));
+  if constexpr (constexpr int half = Format::group / 2; half > 0)
+    for (const Vec* group = values; group < values + depth; group += Format::group) {
+      Vec squares{};
+      for (int i = 0; i < half; ++i)
+        squares += group[i] * group[i] + group[i + half] * group[i + half], sizes = max(abs(group[i] + group[i + half]), sizes);
+      sizes = max(Format::range / Format::column_length * sqrt(squares), sizes);
+    }
+  return sizes;
+}
+
+template <class Format>
 void encode_columns(Vec* values, Index depth, float headroom, Vec* to) {
-  const Vec sizes = headroom * Format::size(measure<Format, 1>(values, depth, 1)), factors = Format::range / sizes;
+  const Vec sizes = headroom * column_sizes<Format>(values, depth), factors = Format::range / sizes;
   constexpr int32_t offsets = Format::row_offset * 0x01010101u;
-  Ints sum{};
-  Vec* words = to + header;
-  for (Index first = 0; first < depth; first += Format::per_word * L)
+  to[0] = sizes * (1 / (Format::range * Format::mixed)), to[panel_blocks] = Vec{};
+  Vec *words = to + header, *start = to + panel_blocks;
+  for (Index first = 0; first < depth; first += Format::per_word * L) {
     for (Index lane = 0; lane < L; ++lane, words += panel_blocks) {
       *words = to_words<Format, 0>(values + first + lane, L, factors);
-      if (offsets) sum = Format::dot(sum, Ints{} + offsets, Ints(*words));
+      if (offsets) *start = Vec(Format::dot(Ints(*start), Ints{} + offsets, Ints(to_words<Format, 0>(values + first + lane, L, -factors))));
     }
-  to[0] = sizes * (1 / (Format::range * Format::mixed)), to[panel_blocks] = Vec(-sum);
+    if constexpr (has_narrow_sums<Format>) start = words, *start = Vec{}, words += panel_blocks;
+  }
 }
 
 // The tiles of one panel share the fetching of the next, which would otherwise stall the first of them.
 template <class Format, int Rows, int Columns>
 INLINE void multiply_tile(const Operand& x, Index first, const Vec* panel, Index blocks, const Sheet& y,
                           const char*& ahead, Index ahead_step) {
-  Tile<Rows, Columns, Format> tile;
   using Words = typename Format::Words;
-  if constexpr (is_integer<Format>)
-    tile.fill([&](int, int column) INLINE_LAMBDA { return Words(panel[panel_blocks + column]); });
-  else tile.clear();
+  constexpr bool narrow = has_narrow_sums<Format>;
+  Tile<Rows, Columns, Format> tile, wide;
   const float *rows = floats(x.data + first), *columns = floats(panel + header);
-  for (Index block = 0, step = x.stride * L - L; block < blocks; ++block, rows += step) {
-  NO_UNROLL for (const float* end = rows + L; rows != end; rows += 2, columns += 2 * panel_columns) {
-      UNROLL for (int i = 0; i < 2; ++i) {
-        __builtin_prefetch(ahead, 0, 2), ahead += ahead_step;
-        tile.add(rows + i, L, columns + i * panel_columns);
-      }
+  auto start = [&](int, int column) INLINE_LAMBDA { return Words(load(columns - panel_columns + column * L)); };
+  auto add = [&](int step) INLINE_LAMBDA {
+    __builtin_prefetch(ahead, 0, 2), ahead += ahead_step;
+    tile.add(rows + step, L, columns + step * panel_columns);
+  };
+  if constexpr (narrow) {
+    wide.clear();
+    for (Index block = 0; block < blocks; ++block, rows += x.stride * L, columns += block_size_of<Format> * L) {
+      asm("" : "+m"(wide));  // there are no registers left for it
+      tile.fill(start);
+      UNROLL for (int step = 0; step < L; ++step) add(step);
+      wide.each([&](int row, int column, Words& sum) INLINE_LAMBDA { sum += Format::widened(tile.sums[row][column]); });
     }
+  } else {
+    if constexpr (is_integer<Format>) tile.fill(start);
+    else tile.clear();
+    for (Index block = 0, step = x.stride * L - L; block < blocks; ++block, rows += step)
+      NO_UNROLL for (const float* end = rows + L; rows != end; rows += 2, columns += 2 * panel_columns) add(0), add(1);
   }
   Vec* const to = y.data + first;
   const float* const scales = x.scales + first;
   const Index stride = y.stride;
   const Vec column_scales[panel_blocks] = {panel[0], panel[Columns - 1]};
-  tile.each([&](int row, int column, Words sum) INLINE_LAMBDA {
+  (narrow ? wide : tile).each([&](int row, int column, Words sum) INLINE_LAMBDA {
     if constexpr (is_integer<Format>)
       to[column * stride + row] = __builtin_convertvector(sum, Vec) * (scales[row] * column_scales[column]);
     else to[column * stride + row] = sum;
@@ -99,7 +144,7 @@ INLINE void multiply_tile(const Operand& x, Index first, const Vec* panel, Index
 
 template <class Format, int Columns>
 NOINLINE void multiply_panel(Operand x, const Vec* panel, Index size, Sheet y, Slices slices) {
-  const int blocks = (size - header) / panel_columns, rows = x.rows, tiles = ceil_div(rows, tile_rows);
+  const int blocks = (size - header) / block_size_of<Format>, rows = x.rows, tiles = ceil_div(rows, tile_rows);
   const Index ahead_step = std::min<int>(64, int(panel_blocks * sizeof(Vec) + tiles - 1) / tiles);
   const Index least = rows / tiles, longer = rows % tiles;
   for (Index slice = 0; slice < slices.count; ++slice, panel += size, x.data += slices.x_stride, y.data += slices.y_stride) {
@@ -136,7 +181,8 @@ Matrix::Matrix(Precision precision, Index depth, Index columns, Index slices)
       columns(columns),
       slices(slices),
       padded_depth(padded(precision, depth)),
-      word_blocks(padded_depth / L / with_format(precision, [](auto format) { return format.per_word; })) {}
+      word_blocks(padded_depth / L / with_format(precision, [](auto format) { return format.per_word; })),
+      block_size(with_format(precision, []<class Format>(Format) { return block_size_of<Format>; })) {}
 
 void Matrix::put(Index block, Index slice, Vec* values, float headroom) const {
   const Index steps = padded_depth;

@@ -42,15 +42,17 @@ struct Matrix {
   Precision precision;
   Index depth, columns, slices;
   Index padded_depth, word_blocks;  // the depth in numbers, and in vectors of words
+  Index block_size;                 // the vectors that a panel holds for each of those
   Vec* data = nullptr;
 
-  // A panel starts with its columns' scales, and the sums that cancel the rows' offset.
+  // A panel starts with its columns' scales, and the sums that cancel the rows' offset. Narrow sums start afresh in
+  // each block, which ends with the next one's.
   static constexpr Index header = 2 * panel_blocks;
 
   Index blocks() const { return ceil_div(columns, L); }
   Index panels() const { return ceil_div(columns, panel_columns); }
   Index blocks_in(Index panel) const { return std::min<Index>(panel_blocks, blocks() - panel * panel_blocks); }
-  Index panel_size() const { return header + word_blocks * panel_columns; }
+  Index panel_size() const { return header + word_blocks * block_size; }
   Index size() const { return panels() * slices * panel_size(); }
   Vec* panel(Index panel, Index slice) const { return data + (panel * slices + slice) * panel_size(); }
 

@@ -13,19 +13,21 @@ def on_grid(x, step):
     return (x / step).round() * step
 
 
-def int16(x):
+def int16(x, is_column):
     return on_grid(x, x.norm(dim=-1, keepdim=True) / 32000)
 
 
-def int8(x):
-    """Padded and mixed, which leaves dot products as they were."""
+def int8(x, is_column):
+    """Padded and mixed, which leaves dot products as they were. Each group's dot product then fits in 16 bits."""
     groups = F.pad(x, (0, -x.shape[-1] % 128)).unflatten(-1, (-1, 8, 16))
-    mixed = (torch.tensor(hadamard(8), dtype=x.dtype) @ groups).flatten(-3) / 8**0.5
-    return on_grid(mixed, mixed.abs().amax(-1, keepdim=True) / 127)
+    groups = (torch.tensor(hadamard(8), dtype=x.dtype) @ groups).flatten(-3, -2) / 8**0.5
+    steps = [groups.abs() / 127, groups.norm(dim=-1, keepdim=True) / (168 if is_column else 190)]
+    steps += [(groups[..., :8] + groups[..., 8:]).abs() / 127] * is_column
+    return on_grid(groups.flatten(-2), torch.cat(steps, -1).amax((-2, -1))[..., None])
 
 
 def product(rounded, rows, columns):
-    return rounded(rows) @ rounded(columns).mT
+    return rounded(rows, False) @ rounded(columns, True).mT
 
 
 def assert_rounds_like(ours, rounded, exact, most):

@@ -111,6 +111,16 @@ def test_tiles_round_as_defined(side, planned_for):
     assert_rounds_like(ours, rounded, F.conv2d(x.double(), weight.double(), padding=1), 3e-3)
 
 
+@pytest.mark.parametrize("alike", [1, 2, 3, 9, 16])
+def test_no_group_of_bytes_overflows_16_bits(alike):
+    """Channels that are equal in both factors, and that the mixing leaves equal, give each group its largest sum."""
+    for channels in (torch.arange(alike), torch.arange(alike) * 8 % 16):
+        x = torch.zeros(2, 2048, 1, 1).index_fill(1, channels, 1) * torch.tensor([1.0, -1]).view(2, 1, 1, 1)
+        with low_precision():
+            ours = Convolution(x, None, sweeps(1), SMALL)(x)
+        assert_near(ours, F.conv2d(x.double(), x.double()), 2e-2)
+
+
 @pytest.mark.parametrize("window", [SAME, sweeps(3, 2, 1)])
 @pytest.mark.parametrize("inputs", [32, 512])
 def test_no_sum_overflows_when_every_product_has_one_sign(window, inputs):

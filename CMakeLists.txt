@@ -1,4 +1,8 @@
 cmake_minimum_required(VERSION 3.24)
+# Microsoft's compiler lacks the vector types, and GCC misaligns them there. pip brings Zig, which holds a Clang.
+if(CMAKE_HOST_WIN32)
+  set(CMAKE_CXX_COMPILER python-zig c++ -mcpu=baseline)
+endif()
 project(fapr_fast LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -8,7 +12,6 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 set(PYBIND11_FINDPYTHON ON)
 find_package(pybind11 CONFIG REQUIRED)
-find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 include(csrc/builds.cmake)
 add_subdirectory(csrc/frozen)

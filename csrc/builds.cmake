@@ -1,6 +1,7 @@
 # One source, one module per instruction set. Separate modules keep the linker from merging an inline
 # function built for AVX-512 into code that must run without it.
-string(REGEX MATCH "x86_64|AMD64" x86 "${CMAKE_SYSTEM_PROCESSOR}")
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" x86)  # of the target, which under Rosetta is not the machine
 # Generic tuning splits unaligned 256-bit loads in two.
 set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
 set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
@@ -9,7 +10,6 @@ function(add_build name flags)
   pybind11_add_module(${name} NO_EXTRAS ${ARGN})
   target_compile_definitions(${name} PRIVATE MODULE_NAME=${name})
   target_compile_options(${name} PRIVATE -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math -Wall ${flags})
-  target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
   install(TARGETS ${name} DESTINATION fapr_fast)
 endfunction()
 

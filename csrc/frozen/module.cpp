@@ -2,6 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <chrono>
+
 #include "convolution.h"
 #include "kan.h"
 #include "resample.h"
@@ -38,6 +40,7 @@ Branch::Tensors tensors(const std::array<Index, 6>& addresses) {
 // Module-local, since the builds for several instruction sets may be loaded together.
 PYBIND11_MODULE(MODULE_NAME, module) {
   const py::call_guard<py::gil_scoped_release> unlocked;
+  pool::join(module);
 
   py::class_<Convolution>(module, "Convolution", py::module_local())
       .def(py::init([](int precision, Index tile, Index weight, Index bias, Index outputs, Index inputs,
@@ -87,13 +90,14 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   module.def(
       "team_seconds",
       [](int threads) {
-        const double start = omp_get_wtime();
+        pool::resize(threads);
+        const auto start = std::chrono::steady_clock::now();
         std::atomic<int> arrived;
         for_each_part(threads, threads, [&](int) { ++arrived; });
-        return omp_get_wtime() - start;
+        return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
       },
       unlocked);
-  module.def("set_threads", omp_set_num_threads);
+  module.def("set_threads", pool::resize);
   module.def("first_bytes", [](const std::vector<Index>& addresses, const std::vector<Index>& counts) {
     std::string bytes;
     for (size_t i = 0; i < addresses.size(); ++i)

@@ -61,6 +61,7 @@ void with_norm(const View& x, Index groups, Elements weight, Elements bias, Elem
 }  // namespace
 
 PYBIND11_MODULE(MODULE_NAME, module) {
+  pool::join(module);
   module.attr("LANES") = L;
   auto def = [&](const char* name, auto function) {
     module.def(name, function, py::call_guard<py::gil_scoped_release>());

@@ -1,13 +1,15 @@
 // Threads, and the memory that they work in.
 #pragma once
 
-#include <omp.h>
+#ifdef __linux__
 #include <sys/mman.h>
+#endif
 
 #include <atomic>
 #include <memory>
 #include <vector>
 
+#include "../pool.h"
 #include "simd.h"
 
 namespace fapr {
@@ -26,11 +28,10 @@ void in_passes(Range rows, Index most, Work work) {
   for (Index pass = 0, passes = ceil_div(rows.size(), most); pass < passes; ++pass) work(rows.part(pass, passes));
 }
 
-// Calls work(part) for each part below `parts`. The team keeps one size: resizing OpenMP's pool is slow.
+// Calls work(part) for each part below `parts`.
 template <class Work>
 void for_each_part(int threads, int parts, Work work) {
-  if (parts == 1) return work(0);
-#pragma omp parallel for num_threads(threads) schedule(static, 1)
+  if (parts > 1 && threads > 1) return pool::for_each(parts, work);
   for (int part = 0; part < parts; ++part) work(part);
 }
 

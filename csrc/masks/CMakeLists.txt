@@ -1,10 +1,11 @@
 pybind11_add_module(_masks_cpu NO_EXTRAS cpu.cpp)
-target_link_libraries(_masks_cpu PRIVATE OpenMP::OpenMP_CXX)
 # Without the last two, selects and square roots keep loops from vectorising.
-target_compile_options(_masks_cpu PRIVATE -O3 -fno-math-errno -fno-trapping-math)
+target_compile_options(_masks_cpu PRIVATE -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math)
 install(TARGETS _masks_cpu LIBRARY DESTINATION fapr_fast)
 
-option(FAPR_CUDA "Build the CUDA module if nvcc is found" ON)
+include(CMakeDependentOption)
+# On Windows nvcc needs Microsoft's compiler, which has no 128-bit integers.
+cmake_dependent_option(FAPR_CUDA "Build the CUDA module if nvcc is found" ON "NOT WIN32" OFF)
 if(FAPR_CUDA)
   include(CheckLanguage)
   check_language(CUDA)

@@ -1,7 +1,8 @@
-// The CPU device: OpenMP over bands of rows, compiled for the baseline and for AVX2.
+// The CPU device: threads over bands of rows, compiled for the baseline and for AVX2.
 #include <algorithm>
 #include <array>
 
+#include "../pool.h"
 #include "bindings.h"
 #include "entropy.h"
 
@@ -73,8 +74,7 @@ struct Cpu {
       return;
     }
     // A fixed share keeps a band in one core's cache from step to step, and threads off each other's pages.
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (int64_t index = 0; index < tasks; ++index) run(task, index);
+    pool::for_each(tasks, [&](int64_t index) { run(task, index); });
   }
 
   template <class Visit>
@@ -127,4 +127,7 @@ struct Cpu {
 }  // namespace
 }  // namespace masks
 
-PYBIND11_MODULE(_masks_cpu, module) { masks::bind<masks::Cpu>(module); }
+PYBIND11_MODULE(_masks_cpu, module) {
+  pool::join(module);
+  masks::bind<masks::Cpu>(module);
+}

@@ -1,4 +1,4 @@
-// The one place where a corruption's random parameters are drawn.
+// A corruption's random parameters, on every device. fapr_fast/ops/plan.py defines them.
 #pragma once
 
 #include "bits.h"

@@ -1,8 +1,10 @@
 """The scans that a method accepts, and their way to the working size and back."""
 
 import math
+from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fapr_fast.ops.checks import check_companion, check_maps
@@ -58,6 +60,11 @@ def resize(maps: Tensor, size: tuple[int, ...] | None) -> Tensor:
     if size is None or maps.shape[2:] == size:
         return maps
     return resample(maps.to(torch.promote_types(maps.dtype, torch.float32)), size, (0, 1)).to(maps.dtype)
+
+
+def average_to(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """Resample by taking means over areas. Apple's GPUs can only by whole factors, so they borrow the CPU."""
+    return average_to(maps.cpu(), size).to(maps.device) if maps.is_mps else F.adaptive_avg_pool2d(maps, tuple(size))
 
 
 def _resize_by_products(maps: Tensor, size: tuple[int, ...]) -> Tensor:

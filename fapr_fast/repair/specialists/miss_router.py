@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fapr_fast.repair.calibration import Calibrated
+from fapr_fast.repair.scans import average_to
 
 # The router runs on every call, so it reads thumbnails: its cost hardly depends on the scan's size.
-THUMBNAIL = 32
+THUMBNAIL = (32, 32)
 STATISTICS = 7
 NEVER = 2.0  # a threshold that no probability reaches
 
@@ -37,8 +38,8 @@ class MissRouter(Calibrated):
         return self.logit(images, mask).float().sigmoid() >= self.threshold
 
     def logit(self, images: Tensor, mask: Tensor) -> Tensor:
-        grey = F.adaptive_avg_pool2d(images, THUMBNAIL).mean(1, keepdim=True).to(mask.dtype)
-        x = torch.cat([grey, F.adaptive_avg_pool2d(mask, THUMBNAIL)], 1)
+        grey = average_to(images, THUMBNAIL).mean(1, keepdim=True).to(mask.dtype)
+        x = torch.cat([grey, average_to(mask, THUMBNAIL)], 1)
         summary = statistics(x)
         for conv in self.convs:
             x = F.gelu(conv(x))

@@ -16,6 +16,7 @@ from fapr_fast.repair.reader.method import SecondReader
 from fapr_fast.repair.reader.stranger import StrangerConsensus
 from fapr_fast.repair.reader.tuned import can_be_tuned, tuned_copy
 from fapr_fast.repair.reader.vote import READ_ALL
+from fapr_fast.repair.scans import average_to
 from fapr_fast.training.dataset import Batch, Dataset, dice_of
 from fapr_fast.training.reader.recipe import ReaderRecipe
 from fapr_fast.training.tasks import MethodTask
@@ -95,7 +96,7 @@ class ReaderTask(MethodTask):
         logits, presence = functional_call(consensus.reader, self.frozen_weights(), (batch.images, self.side))
         has_lesion = batch.truth.amax((1, 2, 3))
         terms = {
-            "reader": mask_loss(logits, F.interpolate(batch.truth, logits.shape[2:], mode="area"), has_lesion),
+            "reader": mask_loss(logits, average_to(batch.truth, logits.shape[2:]), has_lesion),
             "presence": self.recipe.presence_weight * F.binary_cross_entropy_with_logits(presence.float(), has_lesion),
         }
         if consensus.tuned_copy is not None:

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fapr_fast.ops.built import LACKS_EXTENSION, NO_EXTENSION
+
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PACKAGE_OF = {"cpu": "fapr_fast.ops.cpu", "triton": "fapr_kernels"}
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -103,8 +105,10 @@ def is_watched() -> bool:
 
 def choose(device_type: str) -> Choice:
     """The back end of the differentiable ops on a kind of device."""
+    if device_type == "cpu" and _INTERPRET:
+        return Choice("triton", "FAPR_BACKEND=triton")
     if device_type == "cpu":
-        return Choice("triton", "FAPR_BACKEND=triton") if _INTERPRET else Choice("cpu", "the C++ kernels")
+        return Choice("definition", NO_EXTENSION) if LACKS_EXTENSION else Choice("cpu", "the C++ kernels")
     if device_type != "cuda":
         return Choice("definition", f"there are no kernels for {device_type} devices")
     if not _HAS_TRITON:
@@ -150,7 +154,7 @@ def runs_definition(tensor: Tensor, op: str | None = None) -> bool:
     """
     if in_reference_mode() or tensor.is_meta:
         return True
-    if tensor.is_cpu and tensor.dtype in KERNEL_DTYPES and not _INTERPRET:
+    if tensor.is_cpu and tensor.dtype in KERNEL_DTYPES and not (_INTERPRET or LACKS_EXTENSION):
         return False
     return _falls_back(op, tensor.device, tensor.dtype)
 
@@ -174,4 +178,7 @@ def runs_triton(tensor: Tensor, op: str) -> bool:
 @functools.cache
 def launcher(op: str, device_type: str) -> ModuleType:
     """The module that holds an op's `forward` and `backward` for a kind of device."""
-    return importlib.import_module(f"{_PACKAGE_OF[choose(device_type).backend]}.{op}")
+    backend, reason = choose(device_type)
+    if backend not in _PACKAGE_OF:
+        raise RuntimeError(f"{op} has no kernel to call, because {reason}")
+    return importlib.import_module(f"{_PACKAGE_OF[backend]}.{op}")

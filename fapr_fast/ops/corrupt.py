@@ -1,7 +1,4 @@
-"""Ground truth, damaged as a segmentation model would damage it.
-
-csrc/masks/plan.h draws each sample's `Plan`, for every device and for the definition too.
-"""
+"""Ground truth, damaged as a segmentation model would damage it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fapr_fast.ops.built import LACKS_EXTENSION
 from fapr_fast.ops.checks import check_count
 from fapr_fast.ops.mask_extension import (
     MaskKernel,
@@ -21,13 +19,12 @@ from fapr_fast.ops.mask_extension import (
     readable,
     runs_definition,
 )
+from fapr_fast.ops.plan import COLUMNS, DISCS, MODES
+from fapr_fast.ops.plan import definition as plain_plan
 
-MODES = ("miss", "under", "over", "jitter")
 MAX_RADIUS = 32
 MAX_SOFTNESS = 7
 MAX_STRENGTH = 100
-_DISCS = 12
-_PLAN_COLUMNS = 5 + 4 * _DISCS + 4
 
 
 class Plan(NamedTuple):
@@ -70,7 +67,7 @@ def definition(truth: Tensor, plan: Plan, max_radius: int = MAX_RADIUS) -> Tenso
     erodes = radius < 0  # which is dilating the background
     mask = (_within_disc(foreground(truth) ^ erodes, radius, max_radius) ^ erodes) & (keep > 0)
     rows, columns = (torch.arange(size, device=truth.device) for size in truth.shape[2:])
-    for index in range(_DISCS):
+    for index in range(DISCS):
         y, x, size, value = plan.discs[:, index, :, None, None, None].long().unbind(1)
         covered = ((columns - x) ** 2 <= size**2 - (rows[:, None] - y) ** 2) & (index < disc_count)
         mask = torch.where(covered, value > 0, mask)
@@ -108,7 +105,7 @@ def draw_plan(
     check_mask("truth", truth)
     source = readable(truth if truth.is_cuda or truth.is_meta else truth.cpu())
     table = _plan(source, *_options(seed, mode, strength, max_radius, max_softness)).to(truth.device)
-    return Plan._make([*table[:, :5].unbind(1), table[:, 5 : 5 + 4 * _DISCS].unflatten(1, (_DISCS, 4))])
+    return Plan._make([*table[:, :5].unbind(1), table[:, 5 : 5 + 4 * DISCS].unflatten(1, (DISCS, 4))])
 
 
 def corrupt(
@@ -157,7 +154,7 @@ def _register(op: str, empty: Callable[[Tensor], Tensor], fake: Callable[[Tensor
 
 
 def _empty_plan(truth: Tensor) -> Tensor:
-    return truth.new_empty(truth.shape[0], _PLAN_COLUMNS, dtype=torch.int32)
+    return truth.new_empty(truth.shape[0], COLUMNS, dtype=torch.int32)
 
 
 def _empty_maps(truth: Tensor) -> Tensor:
@@ -172,4 +169,6 @@ def _cheap_maps(truth: Tensor) -> Tensor:
 
 
 _plan = _register("plan", _empty_plan, _empty_plan)
+if LACKS_EXTENSION:  # inside the op, since no compiler can follow this definition
+    _plan.run = lambda truth, *options: plain_plan(foreground(truth), *options)
 _native = _register("corrupt", _cheap_maps, _empty_maps)

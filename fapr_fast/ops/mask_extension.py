@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fapr_fast.ops.backends import Choice, failed_trial, in_reference_mode, values_are_hidden, warn_once
-from fapr_fast.ops.built import extension
+from fapr_fast.ops.built import LACKS_EXTENSION, NO_EXTENSION, extension
 from fapr_fast.ops.registry import Kernel
 
 MAX_PIXELS = 2**26
@@ -30,6 +30,8 @@ def has_cuda_module() -> bool:
 
 def choose(device: torch.device) -> Choice:
     """The back end of the mask ops on a device."""
+    if LACKS_EXTENSION:
+        return Choice("definition", NO_EXTENSION)
     if device.type == "cpu":
         return Choice("cpu", f"the C++ extension, {'AVX2' if _AVX2 else 'baseline'} build")
     if device.type != "cuda" or torch.version.hip:
@@ -47,9 +49,11 @@ def _cuda_obstacle(op: str, device: torch.device) -> str | None:
 def runs_definition(mask: Tensor) -> bool:
     """Whether an op on this mask takes its plain definition. Unless that was asked for, the user is told."""
     # The definitions loop until their labels settle, which an export can hold, but neither a trace nor vmap.
-    if in_reference_mode() and (torch.compiler.is_compiling() or not values_are_hidden()):
+    if values_are_hidden() and not torch.compiler.is_compiling():
+        return not (mask.is_cpu or mask.is_cuda or mask.is_meta)
+    if in_reference_mode():
         return True
-    if mask.is_cpu or mask.is_cuda or mask.is_meta:
+    if mask.is_meta or ((mask.is_cpu or mask.is_cuda) and not LACKS_EXTENSION):
         return False
     if not torch.compiler.is_compiling():
         warn_once(f"running the slower plain definitions, because {choose(mask.device).reason}")

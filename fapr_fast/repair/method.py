@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fapr_fast.metrics import MASK_THRESHOLD
 from fapr_fast.ops.backends import runs_definition
 from fapr_fast.ops.frozen.crowding import uncrowded
-from fapr_fast.ops.frozen.native import takes
+from fapr_fast.ops.frozen.native import HAS_LOW_PRECISION, takes
 from fapr_fast.ops.precision import low_precision
 from fapr_fast.repair.calibration import Calibration
 from fapr_fast.repair.confidence import PIXELS, soft_dice
@@ -81,7 +81,7 @@ class Method(nn.Module):
     def takes_low_precision(self, images: Tensor) -> bool:
         """Only a CPU has the kernels, and they pass no gradient. A rejected repair returns the base's exact masks."""
         plain_inference = images.is_cpu and not (self.training or images.requires_grad or runs_definition(images))
-        if not plain_inference or torch.compiler.is_compiling():
+        if not (plain_inference and HAS_LOW_PRECISION) or torch.compiler.is_compiling():
             return False
         return self.precision == "auto" and self.accepted and bool(self.calibration.faithful)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fapr_fast import metrics
 from fapr_fast.bases.runtimes import offers_bf16
+from fapr_fast.ops.frozen.native import HAS_LOW_PRECISION
 from fapr_fast.repair.confidence import WEIGHTS, evidence, soft_dice
 from fapr_fast.repair.method import Method
 from fapr_fast.repair.result import Result
@@ -38,6 +39,7 @@ class Trial(NamedTuple):
 @torch.no_grad()
 def run_trial(model: Method, dataset: Dataset, tries_low_precision: bool) -> tuple[Trial, float | None]:
     """Decide `model.calibration.faithful`. Returns the trial in that precision, and low precision's mean agreement."""
+    tries_low_precision &= HAS_LOW_PRECISION  # or FP32 would be found faithful to itself
     if tries_low_precision:
         model.cpu()  # where the kernels are
     model.calibration.faithful.fill_(tries_low_precision)

@@ -7,6 +7,7 @@ from scipy import ndimage
 
 import fapr_fast as fapr
 from fapr_fast.ops import corrupt
+from fapr_fast.ops import plan as plain_plan
 from fapr_fast.ops.corrupt import MODES, draw_plan
 
 
@@ -40,6 +41,8 @@ def test_matches_scipy_and_the_definition(device, lesions, noise, height, width,
     truth = lesions(6, height, width, seed) if density is None else noise(6, height, width, density, seed) >= 0.5
     result = corrupt(truth.to(device), seed, **options)
     plan = draw_plan(truth, seed, **options)
+    drawn = torch.cat([torch.stack(plan[:5], 1), plan.discs.flatten(1)], 1)
+    assert torch.equal(drawn, plain_plan.definition(truth, seed % 2**63, -1, **options)[:, : drawn.shape[1]])
     for index, sample in enumerate(truth[:, 0].numpy()):
         expected = with_scipy(sample, *(column[index].tolist() for column in plan))
         np.testing.assert_allclose(result[index, 0].cpu(), expected, atol=1e-6)

@@ -1,12 +1,13 @@
 """The build of the frozen layers that suits this processor, when it may run, and the form in which it takes tensors."""
 
+import platform
 from enum import IntEnum
 
 import torch
 from torch import Tensor
 
 from fapr_fast.ops.backends import choose, in_reference_mode, is_watched
-from fapr_fast.ops.built import extension
+from fapr_fast.ops.built import LACKS_EXTENSION, extension
 from fapr_fast.ops.checks import autocast_dtype, check_maps, check_memory, needs_gradient
 from fapr_fast.ops.cpu.native import INSTRUCTION_SET
 from fapr_fast.ops.precision import in_low_precision
@@ -14,6 +15,8 @@ from fapr_fast.ops.registry import define
 
 BUILD = "avx512_vnni" if INSTRUCTION_SET == "avx512" and torch.cpu._is_vnni_supported() else INSTRUCTION_SET
 kernels = extension(f"_frozen_{BUILD}")
+# Other processors, such as ARM's, would take longer over our integer products than over FP32.
+HAS_LOW_PRECISION = platform.machine() in ("x86_64", "AMD64") and not LACKS_EXTENSION
 
 
 class Format(IntEnum):

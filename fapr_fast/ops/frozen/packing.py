@@ -59,7 +59,7 @@ class _Stamp:
         self.addresses = list(map(Tensor.data_ptr, weights))
         self.counts = [min(weight.nbytes, 32 if weight.is_contiguous() else weight.itemsize) for weight in weights]
         self.versioned = [weight for weight in weights if not weight.is_inference()]
-        self.marks = self._marks()
+        self.marks = self._marks() if weights else ([], b"")  # so that a model can be made without the extension
 
     def _marks(self) -> tuple[list[int], bytes]:
         return list(map(_version, self.versioned)), native.kernels.first_bytes(self.addresses, self.counts)

@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from fapr_fast import ops
+from fapr_fast import ops, runs
 from fapr_fast.ops import backends, mask_extension, trials
+from fapr_fast.ops.built import LACKS_EXTENSION
+from fapr_fast.ops.frozen import native
+from fapr_fast.training.verdict import Report
 
 _ROW = "{:17} {:7} {:11} {:7} {}"
 HEADER = _ROW.format("op", "device", "back end", "check", "why")
@@ -36,9 +39,34 @@ def describe_machine() -> list[str]:
     return [
         f"Python {platform.python_version()}, PyTorch {torch.__version__}, Triton {triton or 'not installed'}",
         f"CPU: {platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} thread(s)",
+        f"Low precision: {_low_precision()}",
         f"GPU: {gpu}",
         f"CUDA extension: {'built' if mask_extension.has_cuda_module() else mask_extension.NOT_BUILT}",
     ]
+
+
+def _low_precision() -> str:
+    if not native.HAS_LOW_PRECISION:
+        cause = "the C++ code is not built" if LACKS_EXTENSION else "its kernels are for x86-64"
+        return f"none, because {cause}: every run stays in FP32 here"
+    products = "8- and 16-bit" if native.BUILD.endswith("vnni") else "16-bit"
+    return f"{products} integer products, in the {native.BUILD} build of the frozen layers"
+
+
+def describe_run(folder: str) -> list[str]:
+    """The shortcuts that a run takes here by default. Its base is not opened, so it may be the user's own code."""
+    report = runs.read_report(folder, Report)
+    if not report.accepted:
+        precision = "FP32, because the repair was rejected, and the run gives the base's masks"
+    elif report.agreement is None:
+        precision = "FP32, because fit did not try low precision"
+    else:
+        used = "low on this CPU" if native.HAS_LOW_PRECISION else "FP32 here, and low on a CPU that has it"
+        agreement = f"in low precision, validation masks agreed with FP32's at Dice {100 * report.agreement:.2f}"
+        precision = f"{used if report.faithful else 'FP32'} ({agreement})"
+    missed = f", and {report.miss_rate:.0%} to its miss stage" if report.miss_rate else ""
+    routed = f"{report.routed_rate:.0%} of the {report.cases} validation scans went to the repair{missed}"
+    return [f"Run's precision: {precision}", f"Run's routed share: {routed}"]
 
 
 def examine() -> list[Finding]:

@@ -15,7 +15,7 @@ from fapr_fast import __version__
 EXAMPLES = {
     "repair": ["scans/ --predictions masks/ --out repaired", "scans/ --base my_unet/ --out repaired"],
     "demo": ["--out tour"],
-    "doctor": [""],
+    "doctor": ["", "run"],
     "check": ["cases.csv --out checked"],
     "train-base": ["cases.csv --arch unet --encoder resnet18 --pretrained --out my_unet"],
     "fit": ["cases.csv --base my_unet/ --out run", "cases.csv --base predictions --predictions masks/ --out run"],

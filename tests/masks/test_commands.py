@@ -1,3 +1,5 @@
+from dataclasses import asdict
+
 import pytest
 import torch
 from PIL import Image
@@ -6,6 +8,7 @@ import fapr_fast as fapr
 from fapr_fast import demo, doctor
 from fapr_fast.cli import main
 from fapr_fast.ops import mask_extension
+from fapr_fast.training.verdict import Report
 
 
 def test_doctor_names_a_back_end_for_every_public_op(capsys):
@@ -16,13 +19,25 @@ def test_doctor_names_a_back_end_for_every_public_op(capsys):
     )
 
 
+@pytest.mark.parametrize("has_integers", [True, False])
+def test_doctor_shows_the_precision_of_the_processor_and_of_a_run(capsys, monkeypatch, has_integers):
+    report = Report(True, 0.8, 0.9, 0, 0.2, 20, 0, 0, 1, [], routed_rate=0.45, faithful=True, agreement=0.998)
+    monkeypatch.setattr(doctor.runs, "read_record", lambda folder: {"report": asdict(report)})
+    monkeypatch.setattr(doctor.native, "HAS_LOW_PRECISION", has_integers)
+    assert main(["doctor", "run"]) == 0
+    lines = dict(line.split(": ", 1) for line in capsys.readouterr().out.split("\n\n")[0].splitlines()[1:])
+    assert (f"the {doctor.native.BUILD} build" in lines["Low precision"]) == has_integers
+    assert lines["Run's precision"].startswith("low" if has_integers else "FP32")
+    assert lines["Run's routed share"].startswith("45% of the 20 ")
+
+
 def test_doctor_reports_a_broken_extension(capsys, monkeypatch):
     def missing(backend):
-        raise ImportError("libgomp.so.1 is missing")
+        raise ImportError("libstdc++ is missing")
 
     monkeypatch.setattr(mask_extension, "_module", missing)
     assert main(["doctor"]) == 1
-    assert "FAILED  ImportError: libgomp.so.1 is missing" in capsys.readouterr().out
+    assert "FAILED  ImportError: libstdc++ is missing" in capsys.readouterr().out
 
 
 def test_doctor_notices_a_wrong_result(monkeypatch):

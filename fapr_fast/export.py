@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from fapr_fast.bases.base import Size, SizeOption, size_text, working_size
+from fapr_fast.bases.networks.onnx_embedding import embed, opset_of
+from fapr_fast.bases.networks.onnx_file import OnnxNetwork
 from fapr_fast.bases.runtimes import onnx_session
 from fapr_fast.data.phantoms import phantom
 from fapr_fast.extras import require
@@ -45,11 +47,16 @@ def export(model: Method, out: str | Path, size: SizeOption = None, *, confidenc
         raise ValueError(f"the run works at {size_text(working)} and its file takes any image size: leave size out")
     if sum(tensor.nbytes for tensor in model.parameters()) > MAX_BYTES:
         raise ValueError("the weights cannot be exported: one ONNX file holds at most 2 GB")
-    for package in ("onnxruntime", "onnx", "onnxscript"):
+    for package in ("onnxscript", "onnxruntime", "onnx"):
         require(package)
     model = copy.deepcopy(model).to("cpu", torch.float32).eval().requires_grad_(False)
     with torch.no_grad(), reference(), staged_file(out, replace=False) as scratch:
-        _convert(model, working, OUTPUTS + ("confidence",) * confidence).save(scratch, external_data=False)
+        onnx_bases = [module for module in model.modules() if isinstance(module, OnnxNetwork)]
+        opset = max([OPSET, *map(opset_of, onnx_bases)])
+        exported = _convert(model, working, OUTPUTS + ("confidence",) * confidence, opset).model_proto
+        for network in onnx_bases:
+            embed(network, exported, opset)
+        scratch.write_bytes(exported.SerializeToString())
         return _verify(model, scratch, working)
 
 
@@ -71,7 +78,7 @@ class _Whole(nn.Module):
         return tuple(getattr(result, name).clone() for name in self.outputs)
 
 
-def _convert(model: Method, working: Size, outputs: Sequence[str]) -> Any:
+def _convert(model: Method, working: Size, outputs: Sequence[str], opset: int) -> Any:
     inputs = _scans(model, 2, 3, _other_size(model, working, (1.5, 2)))
     sides = {} if model.base.size is None else {2: "height", 3: "width"}
     shapes = {"images": {0: "batch", 1: "channels"} | sides, "prediction": {0: "batch"} | sides}
@@ -83,7 +90,7 @@ def _convert(model: Method, working: Size, outputs: Sequence[str]) -> Any:
                 input_names=list(inputs),
                 output_names=outputs,
                 dynamic_shapes={name: shapes[name] for name in inputs},
-                opset_version=OPSET,
+                opset_version=opset,
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:

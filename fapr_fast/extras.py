@@ -12,14 +12,15 @@ EXTRA_OF = {
     "fvcore": "cost",
     "jinja2": "audit",
     "monai": "models",
-    "onnx": "export",
-    "onnxruntime": "export",
+    "onnx": "onnx",
+    "onnxruntime": "onnx",
     "onnxscript": "export",
     "openvino": "openvino",
     "pandas": "audit",
     "pydicom": "dicom",
     "segmentation_models_pytorch": "models",
     "tabulate": "cost",
+    "transformers": "transformers",
 }
 
 

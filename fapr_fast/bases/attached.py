@@ -18,6 +18,7 @@ from fapr_fast.bases.discovery.trace import Trace
 from fapr_fast.bases.discovery.wiring import NATIVE_PROBE, Wiring, first_weight, probe, probe_inputs
 from fapr_fast.bases.fusion.fused_pass import fused_pass
 from fapr_fast.bases.fusion.recording import Forward
+from fapr_fast.bases.networks.onnx_file import OnnxNetwork
 from fapr_fast.bases.preprocessing import (
     IMAGENET_AFFINES,
     PREPROCESSING,
@@ -45,10 +46,12 @@ class AttachedBase(Packing, Base):
         self.network = network
         self.preprocess = preprocess
         self.wiring = wiring
-        # How to build the network again, for one that came from a folder.
+        # How to build the network again, for one that came from a folder or a file.
         self.config: dict[str, Any] | None = None
         self.fuse = fuse
         install_hooks(network, wiring.taps)
+        if isinstance(network, OnnxNetwork) and self.size:
+            network.size = self.size
 
     def train(self, mode: bool = True) -> Self:
         # Not passed on to the network, whose BatchNorm statistics must stay as they are.
@@ -71,8 +74,9 @@ class AttachedBase(Packing, Base):
             # Many models reshape with -1, which an empty batch makes ambiguous.
             empty = (images.new_empty(0, count, *grid) for count, grid in zip(channels, sizes, strict=True))
             return BaseOutput(images[:, :1], images[:, :1], tuple(empty))
-        # A network with its own pyramid has its own fast path, and a recording holds for one size only.
-        fuses = size == self.size and not self.wiring.has_own_pyramid and not torch.is_grad_enabled() and takes(images)
+        has_fast_path = self.wiring.has_own_pyramid or isinstance(self.network, OnnxNetwork)
+        # A recording holds for one size only.
+        fuses = size == self.size and not has_fast_path and not torch.is_grad_enabled() and takes(images)
         fuses = fuses and (self.fuse or in_low_precision())
         preprocess = preprocess or self.preprocess
         if fuses and preprocess is PREPROCESSING["imagenet"] and self._takes_plain_rgb():
@@ -125,9 +129,9 @@ class AttachedBase(Packing, Base):
     def ends_in_probability(self) -> bool:
         """What the model's layers say, whatever `output` it was attached with."""
         inputs = probe_inputs(self.network, self.preprocess, self.wiring.image_channels, self.size or NATIVE_PROBE)
-        with suppress(ValueError):  # its last step is hidden
+        with suppress(ValueError):  # its last step is hidden, and its output lies within 0 to 1
             return output_kind(Trace(self.network, inputs), self.wiring.head.item) == "probability"
-        return False
+        return True
 
     def frozen_tensors(self) -> Mapping[str, Tensor]:
         return {name: item for name, item in self.network.state_dict().items() if isinstance(item, Tensor)}

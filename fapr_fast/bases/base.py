@@ -36,8 +36,8 @@ class Base(nn.Module):
         """Of each feature. Only a method that reads the features asks."""
         if not self._channels:
             raise ValueError(
-                "this method reads the base's features, but no feature maps were found inside the model: "
-                "use the default preset, which needs none, or name some modules with taps= (--taps)"
+                "this method reads the base's features, but no feature maps were found inside the model: use the "
+                "default preset, which needs none, or, in a PyTorch model, name some modules with taps= (--taps)"
             )
         return self._channels
 
@@ -66,7 +66,8 @@ class Base(nn.Module):
         digest = hashlib.sha256(json.dumps(self.settings(), sort_keys=True).encode())
         for tensor in self.frozen_tensors().values():
             digest.update(str(tuple(tensor.shape)).encode())
-            digest.update(tensor.detach().to("cpu", torch.float32).contiguous().numpy().tobytes())
+            for part in tensor.detach().flatten().split(2**22):  # an ONNX file is one tensor
+                digest.update(part.to("cpu", torch.float32).contiguous().numpy().tobytes())
         return digest.hexdigest()
 
     def __repr__(self) -> str:

@@ -9,6 +9,8 @@ from fapr_fast.bases.networks.ukan import published_preprocess
 
 Preprocess = Callable[[Tensor], Tensor]
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # means and deviations
+# The named preprocessing for a mean and a deviation.
+STATISTICS = {IMAGENET: "imagenet", ((0.5,) * 3, (0.5,) * 3): "symmetric", ((0,) * 3, (1,) * 3): "none"}
 IMAGENET_AFFINES = [(1 / deviation, -mean / deviation) for mean, deviation in zip(*IMAGENET, strict=True)]
 
 

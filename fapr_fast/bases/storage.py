@@ -16,16 +16,16 @@ from torch import nn
 from fapr_fast.bases.attached import AttachedBase, attach
 from fapr_fast.bases.base import Base
 from fapr_fast.bases.discovery.wiring import Wiring, probe_inputs
+from fapr_fast.bases.networks.checkpoint import SUFFIXES, open_checkpoint
 from fapr_fast.bases.networks.folder import (
     SMP_CLASS,
-    attach_options,
     load_network,
     load_weights,
-    read_config,
+    open_folder,
     read_splits,
     save_weights,
 )
-from fapr_fast.bases.networks.folder import WEIGHTS as NETWORK_WEIGHTS
+from fapr_fast.bases.networks.onnx_file import OnnxNetwork, check_onnx_options, open_onnx
 from fapr_fast.bases.predictions import PredictionsBase
 from fapr_fast.bases.preprocessing import PREPROCESSING, resolve_preprocess
 from fapr_fast.bases.snapshot import frozen_copy
@@ -39,43 +39,67 @@ SPLITS = "_splits"  # joins a folder's config while it is open, and stays out of
 
 
 @torch.inference_mode(False)
-def open_base(spec: str | Path, **options: Any) -> Base:
-    """Open a folder, a `file.py:function` or "predictions". `options` are those of `attach`."""
+def open_base(spec: str | Path, *, arch: str | None = None, encoder: str | None = None, **options: Any) -> Base:
+    """Open a folder, a checkpoint, an ONNX file, a `file.py:function` or "predictions".
+
+    `arch` and `encoder` name a checkpoint's network. `options` are those of `attach`.
+    """
+    if (arch or encoder) and not _checkpoint(spec):
+        raise ValueError(f"{spec} is not a checkpoint ({', '.join(SUFFIXES)}), so --arch and --encoder cannot apply")
     if spec == PREDICTIONS:
         if extra := sorted(options.keys() - {"size", "widths"}):
             raise ValueError(f"saved predictions have no model, so {', '.join(extra)} cannot apply")
         return PredictionsBase(**options)
-    network, config = _open_model(spec)
+    network, config, implied = _open_model(spec, arch, encoder)
     if isinstance(network, Base):
         if options:
             raise ValueError(f"{spec} returns an attached base, so set {', '.join(options)} in its call of attach")
         return network
-    defaults: dict[str, Any] = {**attach_options(config, network), "fuse": True} if config else {}
+    if isinstance(network, OnnxNetwork):
+        check_onnx_options(spec, implied, options)
+    defaults: dict[str, Any] = {**implied, "fuse": True} if config else {}
     if "preprocess" not in defaults | options:
-        cause = "has an encoder with unusual statistics" if config else "returns a bare network, not attach(model, ...)"
+        cause = "has no or unusual statistics" if Path(spec).is_dir() else "does not record its preprocessing"
+        cause = cause if config else "returns a bare network, not attach(model, ...)"
         raise ValueError(
             f"{spec} {cause}, so the input that it was trained on is unknown: "
-            f"name one of {', '.join(PREPROCESSING)} with preprocess= (--preprocess)"
+            f"name one of {', '.join(PREPROCESSING)} with preprocess= (--preprocess). "
+            "If you are unsure, `fit` tries them all on your labelled cases, and names one that is clearly better"
         )
     base = attach(network, **defaults | options)
     base.config = config
     return base
 
 
-def _open_model(spec: str | Path) -> tuple[nn.Module, dict[str, Any] | None]:
-    """A folder's network with its config, or what a user's function returns."""
-    if (folder := Path(spec)).is_dir():
-        config = read_config(folder)
-        config[SPLITS] = {} if SMP_CLASS in config else read_splits(folder)
-        return load_network(config, folder / NETWORK_WEIGHTS), config
+def _checkpoint(spec: str | Path) -> tuple[Path, str] | None:
+    """The file, and the key that `best.pth:ema` gives."""
+    file, _, key = str(spec).rpartition(":")
+    readings = (Path(spec), ""), (Path(file), key)
+    return next(((path, key) for path, key in readings if path.suffix.lower() in SUFFIXES and not path.is_dir()), None)
+
+
+def _open_model(
+    spec: str | Path, arch: str | None, encoder: str | None
+) -> tuple[nn.Module, dict[str, Any] | None, dict[str, Any]]:
+    """The network, the config that builds it again unless it is a user's code, and its options for `attach`."""
+    if (path := Path(spec)).is_dir():
+        network, config, implied = open_folder(path)
+        return network, config | {SPLITS: read_splits(path) if "format" in config else {}}, implied
+    if path.is_file() and path.suffix.lower() == ".onnx":
+        return open_onnx(path)
+    if (checkpoint := _checkpoint(spec)) and checkpoint[0].is_file():
+        return *open_checkpoint(*checkpoint, arch, encoder), {}
     file, _, function = str(spec).rpartition(":")
     if not file.endswith(".py"):
-        error = ValueError if folder.exists() else FileNotFoundError
-        raise error(f"the base {spec} is not a folder, a file.py:function or the word {PREDICTIONS}")
+        error = ValueError if path.exists() else FileNotFoundError
+        raise error(
+            f"the base {spec} {'' if path.exists() else 'does not exist: it '}is not a folder, a checkpoint "
+            f"({', '.join(SUFFIXES)}), an .onnx file, a file.py:function or the word {PREDICTIONS}"
+        )
     made = _call(Path(file), function)
     if not isinstance(made, nn.Module):
         raise TypeError(f"{spec} must return fapr_fast.attach(model), got {type(made).__name__}")
-    return made, None
+    return made, None, {}
 
 
 def recorded_splits(base: Base) -> Mapping[str, Split]:
@@ -143,8 +167,13 @@ def restore_base(record: Mapping[str, Any], folder: str | Path, base: nn.Module 
         raise _another_base("the run repairs a model's masks, not saved predictions")
     if base is None:
         network = load_network(config, Path(folder) / WEIGHTS)
+    elif isinstance(base, nn.Module):
+        network, config = base, None
     else:
-        network, config = (base, None) if isinstance(base, nn.Module) else _open_model(base)
+        named = config or {}
+        network, config, _ = _open_model(
+            base, named.get(SMP_CLASS, named.get("arch")), named.get("encoder_name", named.get("encoder"))
+        )
     restored = network if isinstance(network, AttachedBase) else _rewired(network, config, settings, wiring)
     may_be_misread = kind == "code" and wiring.head.kind == "logits" and not record.get("output_was_traced")
     if may_be_misread and restored.wiring.head.kind == "probability":

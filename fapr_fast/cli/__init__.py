@@ -18,7 +18,11 @@ EXAMPLES = {
     "doctor": ["", "run"],
     "check": ["cases.csv --out checked"],
     "train-base": ["cases.csv --arch unet --encoder resnet18 --pretrained --out my_unet"],
-    "fit": ["cases.csv --base my_unet/ --out run", "cases.csv --base predictions --predictions masks/ --out run"],
+    "fit": [
+        "cases.csv --base my_unet/ --out run",
+        "cases.csv --base best.pth --arch unet --encoder resnet34 --preprocess imagenet --out run",
+        "cases.csv --base predictions --predictions masks/ --out run",
+    ],
     "predict": ["run scans/ --out repaired", "run cases.csv --split test --stage base --out unrepaired"],
     "audit": ["cases.csv --run run --split test --out audit", "cases.csv --before old/ --after a/ b/ --out audit"],
     "review": ["draw cases.csv --predictions repaired/ --out sample", "estimate sample"],

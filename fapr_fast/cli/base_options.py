@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from fapr_fast.bases import Base
 
-# Each option's name in `attach`. One that is not given is left out, so that the base's own default holds.
+# Each option's name in `open_base`. One that is not given is left out, so that the base's own default holds.
 ATTACH_NAMES = {
+    "arch": "arch",
+    "encoder": "encoder",
     "preprocess": "preprocess",
     "size": "size",
     "taps": "taps",
@@ -31,13 +33,18 @@ def add_base_options(parser: argparse.ArgumentParser, required: bool = True) -> 
         "--base",
         required=required,
         default=None,
-        help="the model: a folder from train-base or save_pretrained, or file.py:function; or the word predictions",
+        help="the model: a .pth, .ckpt or .onnx file, a folder from train-base or save_pretrained, "
+        "or file.py:function; or the word predictions",
     )
+    group.add_argument(
+        "--arch", help="a checkpoint's network: ukan, or one of segmentation_models_pytorch's, such as unet or fpn"
+    )
+    group.add_argument("--encoder", help="that network's encoder, such as resnet34")
     group.add_argument(
         "--preprocess",
         metavar="NAME",
         help="the input that the model was trained on: imagenet, none, symmetric, 255, zscore or ukan "
-        "(default: what its folder implies)",
+        "(default: what its folder implies; a file needs it)",
     )
     group.add_argument("--size", type=parse_size, help="working size: 256 (default), HEIGHTxWIDTH or native")
     group.add_argument(

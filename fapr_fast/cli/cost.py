@@ -47,6 +47,8 @@ def run(args: argparse.Namespace) -> None:
         subject = runs.load(args.folder, base=args.base)
         if miss_rate is None and subject.optional_route:
             miss_rate = runs.read_record(args.folder).get("report", {}).get(subject.optional_route.reported_as)
+    elif not args.base and attaching.keys() & {"arch", "encoder"}:
+        raise ValueError("--arch and --encoder describe a checkpoint: name it with --base")
     else:
         subject = open_base_from(args) if args.base else attach(UKAN(), **attaching)
     options = {name: getattr(args, name) for name in ("methods", "modes", "preset", "batch", "device")}

@@ -52,9 +52,12 @@ def test_logits_that_happen_to_lie_within_0_and_1_are_fitted(cases):
     assert fit(cases, model).base_dice == pytest.approx(2 * 80 / (80 + 32 * 32))
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_a_probability_is_seen_and_cannot_be_fitted_as_logits(cases):
     assert not fit(cases, Dark(nn.Sigmoid), preprocess="symmetric").accepted
     with pytest.raises(ValueError, match='output="probability"'):
         fit(cases, Dark(nn.Sigmoid), preprocess="symmetric", output="logits")
+    with pytest.raises(ValueError, match='output="probability"'):
+        fit(cases, Dark(lambda: torch.jit.script(nn.Sigmoid())), preprocess="symmetric", output="logits")
     with pytest.raises(ValueError, match='output="probability"'):
         fit(cases, Dark(lambda: nn.Hardtanh(0, 1)), preprocess="symmetric")

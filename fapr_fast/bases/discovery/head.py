@@ -87,7 +87,7 @@ def output_kind(trace: Trace, item: str) -> str:
     if scores.max() > 1:
         return "logits"
     raise ValueError(
-        "the model's last step is hidden, as in TorchScript, and its output may be logits or a probability: "
+        "the model's last step is hidden, as in TorchScript or ONNX, and its output may be logits or a probability: "
         "say which with output= (--base-output)"
     )
 

@@ -1,5 +1,6 @@
-"""The networks that a folder can describe: ours from `train-base`, and segmentation_models_pytorch's."""
+"""The networks that a folder can describe: ours from `train-base`, and those that `save_pretrained` writes."""
 
+import difflib
 import inspect
 import json
 import re
@@ -15,8 +16,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from fapr_fast.bases.base import SizeOption, working_size
+from fapr_fast.bases.networks.hugging_face import MODEL_TYPE, PROCESSOR, hugging_face_network, implied_options
+from fapr_fast.bases.networks.onnx_file import ONNX, OnnxNetwork
+from fapr_fast.bases.networks.tensor_file import read_tensors
 from fapr_fast.bases.networks.ukan import UKAN
-from fapr_fast.bases.preprocessing import IMAGENET, resolve_preprocess, with_channels
+from fapr_fast.bases.preprocessing import STATISTICS, resolve_preprocess, with_channels
 from fapr_fast.data.case import SPLIT_SPELLINGS, Split
 from fapr_fast.extras import require
 from fapr_fast.files import staged_file
@@ -24,6 +28,7 @@ from fapr_fast.ops.checks import check_count
 
 ARCHITECTURES = ("ukan", "unet", "attention-unet")
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+PICKLED_WEIGHTS = "pytorch_model.bin"  # from earlier versions of transformers
 TRAINING_RECORD = "training.json"
 FORMAT = 1
 DISCARDED_WEIGHTS = 2**27  # timm builds a whole classifier, and then drops the layers that an encoder does not need
@@ -31,8 +36,6 @@ SMP_CLASS = "_model_class"
 # Other keywords would reach timm, where some name a pickle to load or a file to download.
 SMP_ENCODER_OPTIONS = {"img_size", "dynamic_img_size", "drop_path_rate", "drop_rate", "decoder_use_batchnorm"}
 SMP_ACTIVATIONS = (None, "identity", "logsoftmax", "sigmoid", "softmax", "softmax2d")
-# The named preprocessing for an encoder's mean and deviation.
-STATISTICS = {IMAGENET: "imagenet", ((0.5,) * 3, (0.5,) * 3): "symmetric", ((0,) * 3, (1,) * 3): "none"}
 
 
 class Network(nn.Module):
@@ -102,7 +105,13 @@ def _smp_model(config: Mapping[str, Any], encoder_weights: str | bool | None = N
     try:
         return model_class(**options | {"encoder_weights": encoder_weights})
     except (KeyError, RuntimeError) as error:
-        raise ValueError(f"cannot build {config[SMP_CLASS]} on the encoder {encoder!r}") from error
+        raise ValueError(f"cannot build {config[SMP_CLASS]} on the encoder {encoder!r}{_nearest(encoder)}") from error
+
+
+def _nearest(encoder: str) -> str:
+    names = require("segmentation_models_pytorch").encoders.get_encoder_names()
+    close = [] if encoder in names else difflib.get_close_matches(encoder.lower(), names, 1, 0.8)
+    return f": did you mean {close[0]}?" if close else ""
 
 
 def save_network(network: Network, folder: str | Path, size: SizeOption = 256) -> None:
@@ -112,19 +121,35 @@ def save_network(network: Network, folder: str | Path, size: SizeOption = 256) -
     save_weights(network.model, Path(folder) / WEIGHTS)
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    for name in (CONFIG, WEIGHTS):
+def open_folder(folder: Path) -> tuple[nn.Module, dict[str, Any], dict[str, Any]]:
+    """The network, its config, and what the folder says or implies about attaching it."""
+    config = _read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    pickled = MODEL_TYPE in config and (folder / PICKLED_WEIGHTS).is_file() and not (folder / WEIGHTS).is_file()
+    weights = folder / (PICKLED_WEIGHTS if pickled else WEIGHTS)
+    for name in (CONFIG, weights.name):
         if not (folder / name).is_file():
             raise FileNotFoundError(
                 f"{folder} has no {name}: a base's folder comes from `fapr train-base` or from `save_pretrained`"
             )
+    if not (SMP_CLASS in config or MODEL_TYPE in config or config.get("format") == FORMAT):
+        raise ValueError(
+            f"{folder / CONFIG} is neither segmentation_models_pytorch's, transformers' nor this version's `train-base`"
+        )
+    network = load_network(config, weights)
+    if MODEL_TYPE not in config:
+        return network, config, _attach_options(config, network)
+    processor = _read_json(folder / PROCESSOR) if (folder / PROCESSOR).is_file() else {}
     try:
-        config = json.loads((folder / CONFIG).read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{folder / CONFIG} is damaged: {error}") from None
-    if not isinstance(config, dict) or not (SMP_CLASS in config or config.get("format") == FORMAT):
-        raise ValueError(f"{folder / CONFIG} is neither segmentation_models_pytorch's nor this version's `train-base`")
-    return config
+        return network, config, implied_options(config, processor)
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{folder / PROCESSOR} is damaged: {error!r}") from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return {**json.loads(path.read_bytes())}
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
 
 
 def read_splits(folder: Path) -> dict[str, Split]:
@@ -137,8 +162,7 @@ def read_splits(folder: Path) -> dict[str, Split]:
         raise ValueError(f"{path} is damaged: {error!r}") from None
 
 
-def attach_options(config: Mapping[str, Any], network: nn.Module) -> dict[str, Any]:
-    """What a folder says, or implies, about attaching its network."""
+def _attach_options(config: Mapping[str, Any], network: nn.Module) -> dict[str, Any]:
     if SMP_CLASS not in config:
         return {key: config[key] for key in ("preprocess", "size") if key in config}
     if (activation := config.get("activation")) not in SMP_ACTIVATIONS:
@@ -161,15 +185,25 @@ def _encoder_preprocess(config: Mapping[str, Any], network: nn.Module) -> str | 
 
 
 def load_network(config: Mapping[str, Any], weights: Path) -> nn.Module:
-    """The bare, frozen network. Nothing is downloaded or unpickled."""
-    # The random initial weights are overwritten, so they should not move a seeded run's generator.
-    with torch.random.fork_rng(devices=[]), no_larger_than(weights):
-        if SMP_CLASS in config:
-            model = _smp_model(config)
+    """The bare, frozen network. Nothing is downloaded, and nothing but tensors is unpickled."""
+    with no_larger_than(weights):
+        if config.get("arch") == ONNX:
+            model: nn.Module = OnnxNetwork.from_state_dict(read_tensors(weights))
+        elif MODEL_TYPE in config:
+            model = hugging_face_network(config, read_tensors(weights))
         else:
-            model = build_network(str(config.get("arch")), config.get("widths"), config.get("encoder")).model
-    load_weights(model, weights)
+            load_weights(model := empty_network(config), weights)
     return model.eval().requires_grad_(False)
+
+
+def empty_network(config: Mapping[str, Any]) -> nn.Module:
+    # The random initial weights are overwritten, so they should not move a seeded run's generator.
+    with torch.random.fork_rng(devices=[]):
+        if SMP_CLASS in config:
+            return _smp_model(config)
+        if "classes" in config:  # from a checkpoint
+            return UKAN(config["widths"], config["in_channels"], config["classes"])
+        return build_network(str(config.get("arch")), config.get("widths"), config.get("encoder")).model
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Turns saved pytest-benchmark results into the tables and the chart of docs/performance.md.
 
-python benchmarks/report.py [RESULTS.json ...]
+python -m benchmarks.report [RESULTS.json ...]
 
 Where files overlap, the later one replaces a whole workload, so a row never mixes two runs.
 """
@@ -14,9 +14,11 @@ import matplotlib
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
+from benchmarks.default import tables as default
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
-START, END = "<!-- tables: written by benchmarks/report.py -->", "<!-- end of tables -->"
+START, END = "<!-- {}: written by benchmarks/report.py -->", "<!-- end of {} -->"
 OURS = "fapr_fast"
 CHARTED = ("Repair, FP32", "Forward and backward", "U-KAN with FAPR, image to mask")
 FIRST = (*CHARTED, "Repair, bf16", "Decoders alone", "Peak activation memory")
@@ -83,6 +85,13 @@ def table(rows):
     return tabulate(rows, "keys", "github", missingval="-", disable_numparse=True)
 
 
+def default_sections(records):
+    yield from dict.fromkeys(f"Measured on: {record['machine']}." for record in records)
+    yield from ("### Milliseconds a scan", table(default.speed_rows(records)))
+    yield from ("### Agreement with the FP32 masks, and change in Dice", table(default.fidelity_rows(records)))
+    yield from ("### Memory, in MB", table(default.memory_rows(records)))
+
+
 def sections(works, machines):
     yield from (f"Measured on: {machine}" for machine in machines)
     for work, workloads in works.items():
@@ -94,18 +103,24 @@ def sections(works, machines):
         yield table([{"workload": workload} | {name: number(r["first_result_seconds"]) for name, r in results.items()}])
 
 
-def draw(works):
-    bars = [(work, workload, gain(results)) for work in CHARTED for workload, results in works.get(work, {}).items()]
+def draw(works, records):
+    bars = [
+        ("The default repair", workload, default.gain(times, left_out))
+        for workload, times, left_out, _ in default.timings(records)
+        if workload.endswith(("batch 1", "folder"))
+    ]
+    bars += [(work, workload, gain(results)) for work in CHARTED for workload, results in works.get(work, {}).items()]
+    kinds = dict.fromkeys(bar[0] for bar in bars)
     figure = Figure(figsize=(8, 1.2 + 0.28 * len(bars)), layout="constrained")
     axes = figure.subplots()
-    for work in CHARTED:
+    for work in kinds:
         places = [place for place, bar in enumerate(bars) if bar[0] == work]
         axes.bar_label(axes.barh(places, [bars[place][2] for place in places], label=work), fmt="%.1fx", padding=3)
     axes.axvline(2, color="0.3", linestyle="--", linewidth=1)
     axes.set_yticks(range(len(bars)), [workload for _, workload, _ in bars])
     axes.set(xlabel="speed-up over the best peer", ylim=(len(bars) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=len(CHARTED), frameon=False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
         figure.savefig(CHART, metadata={"Date": None})
 
@@ -114,9 +129,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="*", type=Path, default=sorted(ROOT.glob("benchmarks/results/cpu-*.json")))
     works, machines = read(parser.parse_args().results)
-    before, rest = PAGE.read_text().split(START)
-    PAGE.write_text("\n\n".join([before + START, *sections(works, machines), END + rest.split(END)[1]]))
-    draw(works)
+    records, page = default.read(ROOT / "benchmarks/results/default"), PAGE.read_text()
+    for name, parts in (("the default's tables", default_sections(records)), ("tables", sections(works, machines))):
+        start, end = START.format(name), END.format(name)
+        page = "\n\n".join([page.partition(start)[0] + start, *parts, end + page.partition(end)[2]])
+    PAGE.write_text(page)
+    draw(works, records)
 
 
 if __name__ == "__main__":

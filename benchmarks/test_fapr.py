@@ -5,12 +5,10 @@ import torch
 from torch import nn
 
 import fapr_fast as fapr
-from benchmarks.floors import peak_macs
 from benchmarks.peers import PEERS
 from benchmarks.test_repair import assert_close, floor_of, without_gradients
 from benchmarks.workloads import PlainRepair, open_repair
 from fapr_fast.bases import UKAN
-from fapr_fast.cost.flops import count_executed
 from fapr_fast.data.phantoms import phantom
 
 WORKLOADS = [("paper", 1), ("compact", 1)]
@@ -58,34 +56,3 @@ def test_image_to_mask(measure, preset, batch, implementation):
     # Ours answers to the plain module, and each peer to ours.
     expected = ours() if implementation in PEERS else PEERS["eager"](plain, [images])()
     assert_close(result[1], expected[1], 1e-4)
-
-
-class PlainReader(nn.Module):
-    """The default preset without input checks."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, images):
-        return self.model.run(images)[:2]
-
-
-@pytest.mark.parametrize("implementation", ["fapr_fast", *PEERS])
-@pytest.mark.parametrize("batch", [1, 8])
-def test_image_to_mask_with_the_reader(measure, batch, implementation):
-    torch.manual_seed(0)
-    images = torch.stack([phantom(seed, 256)[0] for seed in range(batch)])
-    model = fapr.FAPR(fapr.attach(settled_ukan(images))).eval()
-    model.consensus.share.fill_(0.5)
-    ours, plain = without_gradients(model, images), PlainReader(model).eval()
-
-    def build():
-        return PEERS[implementation](plain, [images]) if implementation in PEERS else ours
-
-    group = f"U-KAN with FAPR, image to mask | reader, {batch}x256x256"
-    floor = count_executed(model.consensus.reader, images).macs / peak_macs()
-    result = measure(group, implementation, build, floor_seconds=floor)
-    expected = ours() if implementation in PEERS else PEERS["eager"](plain, [images])()
-    # OpenVINO shrinks the scan without antialiasing.
-    assert_close(result[1], expected[1], 2e-2 if implementation == "OpenVINO" else 1e-4)

@@ -1,6 +1,6 @@
 """The default repair on real scans, from image to mask, beside every peer. The implementations take turns.
 
-python -m benchmarks.default NAME CASES RUN OUT.json [--base FOLDER] [--masks-only] [--cache FOLDER]
+python -m benchmarks.default NAME CASES RUN OUT.json [--base FOLDER | --masks-only | --tuned-copy | --doors]
 """
 
 import argparse
@@ -17,15 +17,16 @@ import numpy as np
 import torch
 
 import fapr_fast as fapr
-from benchmarks.default.plain import First, Second, image_to_mask
-from benchmarks.default.runtimes import FP32_PEERS, PEERS, Network
+from benchmarks.default import doors
 from benchmarks.default.machine import describe_machine
-from fapr_fast import runs
+from benchmarks.default.plain import First, Second, image_to_mask
+from benchmarks.default.runtimes import FP32_PEERS, PEERS, Network, worth_timing
 from fapr_fast.repair.confidence import soft_dice
+from fapr_fast.repair.reader.tuned import tuned_copy
 
-TIMED_SCANS, CALIBRATION_SCANS, ROUNDS = 8, 48, 5
-OURS = {"fapr_fast": "auto", "fapr_fast FP32": "fp32"}
-BUSY_PEERS = ("ONNX Runtime", "OpenVINO", "OpenVINO int8")
+TIMED_SCANS, PREDICTED_SCANS, CALIBRATION_SCANS = 8, 24, 32
+OURS, EXACT = "fapr_fast", "fapr_fast FP32"
+FASTEST_PEERS = ("ONNX Runtime", "OpenVINO FP32", "OpenVINO", "OpenVINO int8")
 
 
 def open_model(options):
@@ -33,8 +34,11 @@ def open_model(options):
     model = fapr.load(options.run)
     network = fapr.bases.open_base(options.base) if options.base else model.base
     if options.base or options.masks_only:
-        state, model = runs.own_state(model), fapr.FAPR(fapr.bases.PredictionsBase() if options.masks_only else network)
-        model.load_state_dict(state, strict=False)
+        state, model = model.own_state(), fapr.FAPR(fapr.bases.PredictionsBase() if options.masks_only else network)
+        model.load_own_state(state)
+    if options.tuned_copy:
+        model.consensus.tuned_copy = tuned_copy(network)
+    model.accepted = True
     model.calibration.faithful.fill_(True)  # which is measured here
     return model.eval(), network
 
@@ -57,10 +61,12 @@ def implementations(model, training, options):
     given = probability if options.masks_only else logits
     stem = options.cache / "".join(filter(str.isalnum, options.name))
     pairs = list(zip(images[:, None], given[:, None], strict=True))
-    # The second network is the same for every model base.
-    second = Network(Second(model).eval(), pairs, stem if options.masks_only else options.cache / "second", True)
-    first = None if options.masks_only else Network(First(model).eval(), [(x,) for x, _ in pairs], stem, False)
-    found = {name: functools.partial(ours, model, precision) for name, precision in OURS.items()}
+    # Networks that several rows share are converted once.
+    second_stem = stem if options.masks_only or options.tuned_copy else options.cache / "second"
+    first_stem = stem if options.base else options.cache / "first"
+    second = Network(Second(model).eval(), pairs, second_stem, True)
+    first = None if options.masks_only else Network(First(model).eval(), [(x,) for x, _ in pairs], first_stem, False)
+    found = {OURS: functools.partial(ours, model, "auto"), EXACT: functools.partial(ours, model, "fp32")}
     for name in options.peers:
         found[name] = functools.partial(image_to_mask, first and PEERS[name](first), PEERS[name](second))
     return found
@@ -81,22 +87,54 @@ def fidelity(functions, images, truth, predictions):
     def dice(first, second):
         return 100 * fapr.metrics.dice(first, second).mean().item()
 
-    return {
-        name: {"agreement": dice(own, masks["fapr_fast FP32"]), "dice": dice(own, truth)} for name, own in masks.items()
-    }
+    return {name: {"agreement": dice(own, masks[EXACT]), "dice": dice(own, truth)} for name, own in masks.items()}
 
 
-def take_turns(functions, images, predictions, batch, read_all, rounds):
-    """Each round's milliseconds a scan."""
-    times = {name: [] for name in functions}
-    for _ in range(rounds):
-        for name, function in functions.items():
-            time.sleep(0.02)  # the last implementation's threads stop spinning
-            function(images[:1], predictions[:1], True)
+def take_turns(jobs, scans, rounds):
+    """Each round's milliseconds a scan, after one that is not counted."""
+    times = {name: [] for name in jobs}
+    for _ in range(1 + rounds):
+        for name, job in jobs.items():
+            time.sleep(0.05)  # the last implementation's threads stop spinning
             start = time.perf_counter()
-            in_batches(function, images, predictions, batch, read_all)
-            times[name].append(1e3 * (time.perf_counter() - start) / len(images))
+            job()
+            times[name].append(round(1e3 * (time.perf_counter() - start) / scans, 2))
+    return {name: own[1:] for name, own in times.items()}
+
+
+def time_batches(functions, images, predictions, batch, read_all, rounds):
+    arguments = images, predictions, batch, read_all
+    jobs = {name: functools.partial(in_batches, function, *arguments) for name, function in functions.items()}
+    return take_turns(jobs, len(images), rounds)
+
+
+def time_rows(functions, scans, options):
+    routes = {"every scan read": True} | ({} if options.masks_only else {"routed": False})
+    times = {
+        f"{route}, batch {batch}": time_batches(functions, *scans, batch, read_all, options.rounds)
+        for route, read_all in routes.items()
+        for batch in options.batches
+    }
+    fastest = {name: function for name, function in functions.items() if name in (OURS, *FASTEST_PEERS)}
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+        try:
+            times["every scan read, batch 1, one core busy"] = time_batches(fastest, *scans, 1, True, options.rounds)
+        finally:
+            busy.kill()
     return times
+
+
+def time_doors(model, functions, scans, images, rounds):
+    peers = {name: function for name, function in functions.items() if name in FASTEST_PEERS}
+    own = {OURS: functools.partial(ours, doors.on_own_code(model), "auto")}
+    times = {"a user's own code, routed, batch 1": time_batches(own | peers, *scans, 1, False, rounds)}
+    model.precision = model.route = "auto"
+    with tempfile.TemporaryDirectory() as folder:
+        for name, source in doors.write_inputs(images, Path(folder)).items():
+            times[f"`predict` on {name}"] = take_turns(doors.predictors(model, peers, source), len(images), rounds)
+    model.route = "all"
+    costs = {"memory": doors.memory(model, images), "packing_seconds": doors.packing_seconds(model, images)}
+    return {"milliseconds": times, **costs}
 
 
 def arguments():
@@ -104,14 +142,21 @@ def arguments():
     parser.add_argument("name")
     for name in ("cases", "run", "out"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--base", help="a base folder to put in place of the run's")
-    parser.add_argument("--masks-only", action="store_true", help="repair the base's saved probabilities")
-    parser.add_argument(
-        "--cache", type=Path, default=Path(tempfile.gettempdir(), "fapr-peers"), help="one for each run"
-    )
-    parser.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS)
-    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    row = parser.add_mutually_exclusive_group()
+    row.add_argument("--base", help="a base folder to put in place of the run's")
+    row.add_argument("--masks-only", action="store_true", help="repair the base's saved probabilities")
+    row.add_argument("--tuned-copy", action="store_true", help="add a copy of the base, as a fit on a small set does")
+    row.add_argument("--doors", action="store_true", help="time own code and predict, and measure memory and packing")
+    parser.add_argument("--cache", type=Path, required=True, help="for the peers' converted models; one for each run")
+    parser.add_argument("--peers", nargs="*", default=worth_timing(), choices=PEERS)
+    parser.add_argument("--batches", nargs="*", type=int, default=[1, 8])
+    parser.add_argument("--rounds", type=int, default=3)
     return parser.parse_args()
+
+
+def spread_over(scores, count):
+    """Scans at even ranks of the base's sureness, so that about the usual share of them is routed."""
+    return scores.argsort()[((torch.arange(count) + 0.5) * len(scores) / count).long()]
 
 
 @torch.no_grad()
@@ -125,36 +170,23 @@ def main():
     images, truth, predictions, _ = scans_of([case for case in cases if case.split == "test"], network)
     functions = implementations(model, training, options)
 
-    # Evenly spread over the base's sureness, so that about the usual share of them is routed.
     sureness = soft_dice(torch.from_numpy(predictions))
-    timed = sureness.argsort()[((torch.arange(TIMED_SCANS) + 0.5) * len(images) / TIMED_SCANS).long()]
-    routed, scans = model.consensus.is_unsure(sureness).float(), (images[timed], predictions[timed])
-    routes = {"every scan read": True} | ({} if options.masks_only else {"routed": False})
-    workloads = {f"{route}, batch {batch}": (batch, read_all) for route, read_all in routes.items() for batch in (1, 8)}
-    for workload in workloads.values():
-        take_turns(functions, *scans, *workload, rounds=1)
-    if not options.rounds:  # the caches are filled
-        return
-
-    times = {name: take_turns(functions, *scans, *workload, options.rounds) for name, workload in workloads.items()}
-    crowded = {name: function for name, function in functions.items() if name in ("fapr_fast", *BUSY_PEERS)}
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
-        try:
-            times["every scan read, batch 1, one core busy"] = take_turns(crowded, *scans, 1, True, options.rounds)
-        finally:
-            busy.kill()
-    for name, results in times.items():
-        print(name, {peer: round(statistics.median(rounds), 1) for peer, rounds in results.items()}, flush=True)
-    record = {
-        "name": options.name,
-        "machine": describe_machine(),
-        "scans": len(images),
-        "routed": {"all": routed.mean().item(), "timed": routed[timed].mean().item()},
-        "fp32_peers": list(FP32_PEERS),
-        "fidelity": fidelity(functions, images, truth, predictions),
-        "milliseconds": times,
-    }
-    options.out.write_text(json.dumps(record))
+    timed, routed = spread_over(sureness, TIMED_SCANS), model.consensus.is_unsure(sureness).float()
+    scans = images[timed], predictions[timed]
+    record = {"name": options.name, "machine": describe_machine(), "scans": len(images)}
+    record["routed"] = {"all": routed.mean().item(), "timed": routed[timed].mean().item()}
+    if options.doors:
+        record |= time_doors(model, functions, scans, images[spread_over(sureness, PREDICTED_SCANS)], options.rounds)
+    else:
+        exact = {name: function for name, function in functions.items() if name in (EXACT, *FP32_PEERS)}
+        for name, figures in fidelity(exact, scans[0], truth[timed], scans[1]).items():
+            assert figures["agreement"] > 99.9, f"{name} gives other masks: {figures}"
+        record["milliseconds"] = time_rows(functions, scans, options)
+        rounding = {name: function for name, function in functions.items() if name not in FP32_PEERS}
+        record["fidelity"] = fidelity(rounding, images, truth, predictions)
+    for name, results in record["milliseconds"].items():
+        print(name, {peer: statistics.median(rounds) for peer, rounds in results.items()})
+    options.out.write_text(json.dumps(record) + "\n")
 
 
 if __name__ == "__main__":

@@ -127,3 +127,9 @@ PEERS = FP32_PEERS | {
     "OpenVINO": functools.partial(openvino, precision=None),
     "OpenVINO int8": functools.partial(openvino, precision="int8"),
 }
+
+
+def worth_timing():
+    """Without bf16 arithmetic, OpenVINO's default is its FP32, and torch.compile's bf16 is emulated."""
+    has_bf16 = torch.cpu._is_avx512_bf16_supported()
+    return [name for name in PEERS if has_bf16 or name not in ("OpenVINO", "torch.compile bf16")]

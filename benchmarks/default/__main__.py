@@ -150,7 +150,7 @@ def arguments():
     parser.add_argument("--cache", type=Path, required=True, help="for the peers' converted models; one for each run")
     parser.add_argument("--peers", nargs="*", default=worth_timing(), choices=PEERS)
     parser.add_argument("--batches", nargs="*", type=int, default=[1, 8])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3, help="0 only fills the cache")
     return parser.parse_args()
 
 
@@ -173,6 +173,10 @@ def main():
     sureness = soft_dice(torch.from_numpy(predictions))
     timed, routed = spread_over(sureness, TIMED_SCANS), model.consensus.is_unsure(sureness).float()
     scans = images[timed], predictions[timed]
+    if not options.rounds:
+        for batch in options.batches:
+            time_batches(functions, *scans, batch, True, 0)
+        return
     record = {"name": options.name, "machine": describe_machine(), "scans": len(images)}
     record["routed"] = {"all": routed.mean().item(), "timed": routed[timed].mean().item()}
     if options.doors:

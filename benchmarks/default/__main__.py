@@ -68,7 +68,8 @@ def implementations(model, training, options):
     first = None if options.masks_only else Network(First(model).eval(), [(x,) for x, _ in pairs], first_stem, False)
     found = {OURS: functools.partial(ours, model, "auto"), EXACT: functools.partial(ours, model, "fp32")}
     for name in options.peers:
-        found[name] = functools.partial(image_to_mask, first and PEERS[name](first), PEERS[name](second))
+        networks = first and PEERS[name](first), PEERS[name](second)
+        found[name] = functools.partial(image_to_mask, *networks, model.consensus.read_below.item())
     return found
 
 

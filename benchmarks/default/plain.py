@@ -9,19 +9,17 @@ import numpy as np
 from torch import nn
 
 from fapr_fast.bases import BaseOutput
-from fapr_fast.repair.confidence import soft_dice
 
 
 class First(nn.Module):
-    """Images to the base's probability and logits, and whether to read each scan."""
+    """Images to the base's probability and logits."""
 
     def __init__(self, model):
         super().__init__()
-        self.base, self.read_below = copy.deepcopy(model.base), model.consensus.read_below.item()
+        self.base = copy.deepcopy(model.base)
 
     def forward(self, images):
-        probability, logits, _ = self.base.mask_only(images)
-        return probability, logits, soft_dice(probability) < self.read_below
+        return self.base.mask_only(images)[:2]
 
 
 class Second(nn.Module):
@@ -37,14 +35,19 @@ class Second(nn.Module):
         return (self.consensus.candidate(self.consensus.opinions(images, output), self.consensus.share)[0],)
 
 
-def image_to_mask(first, second, images, prediction, read_all):
+def image_to_mask(first, second, read_below, images, prediction, read_all):
     """`first` and `second` take and give NumPy arrays. Saved predictions have no `first`."""
     if first is None:
         return second(images, prediction)[0] >= 0.5
-    probability, logits, routed = first(images)
-    if read_all or routed.all():
+    probability, logits = first(images)
+    if read_all:
         return second(images, logits)[0] >= 0.5
-    masks, rows = probability >= 0.5, np.flatnonzero(routed)
-    if len(rows):
+    masks = probability >= 0.5
+    # Outside the networks, since in int8 a soft Dice is too coarse to route by.
+    sureness = [
+        2 * own[mask].sum() / max(own.sum() + np.count_nonzero(mask), 1)
+        for own, mask in zip(probability, masks, strict=True)
+    ]
+    if len(rows := np.flatnonzero(np.less(sureness, read_below))):
         masks[rows] = second(images[rows], logits[rows])[0] >= 0.5
     return masks

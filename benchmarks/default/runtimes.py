@@ -75,8 +75,10 @@ def onnx_runtime(network, int8):
     from onnxruntime import quantization
 
     def quantise(path):
-        if network.is_transformer:  # as ONNX Runtime advises
-            return quantization.quantize_dynamic(network.onnx(), path, ["MatMul"], per_channel=True)
+        # As ONNX Runtime advises: 7-bit weights without VNNI, which would saturate, and dynamic scales for transformers.
+        options = {"per_channel": True, "reduce_range": not torch.cpu._is_vnni_supported()}
+        if network.is_transformer:
+            return quantization.quantize_dynamic(network.onnx(), path, ["MatMul"], **options)
 
         class Scans(quantization.CalibrationDataReader):
             feeds = iter({"images": images} for (images,) in network.calibration)
@@ -85,7 +87,7 @@ def onnx_runtime(network, int8):
                 return next(self.feeds, None)
 
         unsigned = quantization.QuantType.QUInt8
-        quantization.quantize_static(network.onnx(), path, Scans(), per_channel=True, activation_type=unsigned)
+        quantization.quantize_static(network.onnx(), path, Scans(), activation_type=unsigned, **options)
 
     session = onnx_session(network.file(".int8.onnx", quantise) if int8 else network.onnx(), spin_after_run=False)
     names = [port.name for port in session.get_inputs()]

@@ -2,8 +2,6 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <chrono>
-
 #include "convolution.h"
 #include "kan.h"
 #include "resample.h"
@@ -87,16 +85,7 @@ PYBIND11_MODULE(MODULE_NAME, module) {
           "run", [](const KanRound& round, MapsTuple x, MapsTuple y, int threads) { round(maps(x), maps(y), threads); },
           unlocked);
 
-  module.def(
-      "team_seconds",
-      [](int threads) {
-        pool::resize(threads);
-        const auto start = std::chrono::steady_clock::now();
-        std::atomic<int> arrived;
-        for_each_part(threads, threads, [&](int) { ++arrived; });
-        return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-      },
-      unlocked);
+  module.def("stalled_seconds", [] { return stalled_seconds; });
   module.def("set_threads", pool::resize);
   module.def("first_bytes", [](const std::vector<Index>& addresses, const std::vector<Index>& counts) {
     std::string bytes;

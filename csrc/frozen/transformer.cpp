@@ -1,4 +1,5 @@
-// Threads split the tokens, so that activations stay in their own caches, and only attention splits the heads.
+// Within a sample, threads split the tokens, so that activations stay in their own caches, and only attention splits
+// the heads.
 #include "transformer.h"
 
 #include "../layers/activations.h"
@@ -188,27 +189,31 @@ void TransformerBlock::operator()(const float* x, Index samples, Index tokens, f
   const Index blocks = width_ / L, heads = width_ / head_width, stride = Sheet::stride_for(tokens);
   const Index rows_size = 2 * Operand::size_for(precision_, width_, most_tokens) + panel_blocks * most_tokens;
   const Index own_size = Sheet::stride_for(std::max(head.size(), rows_size)), qkv_size = 3 * blocks * stride;
-  Vec* const scratch = scratch_memory(threads * own_size + qkv_size);
-  const Sheet qkv{scratch + threads * own_size, tokens, 3 * blocks, stride};
+  // Threads that each take whole samples never wait for one another, or for lines in another's cache.
+  const Index apart = samples / threads * threads;
+  Vec* const memory = scratch_memory(threads * own_size + (apart ? threads : 1) * qkv_size);
 
-  for (Index sample = 0; sample < samples; ++sample, x += tokens * width_, y += tokens * width_) {
+  auto run = [&](Index sample, int team, int first_part) {
+    const Sheet qkv{memory + threads * own_size + first_part * qkv_size, tokens, 3 * blocks, stride};
+    Vec* const scratch = memory + first_part * own_size;
+    const Index start = sample * tokens * width_;
     auto each_pass = [&](auto work) {
-      share_out(threads, tokens, [&](int part, Range own) {
-        in_passes(own, most_tokens, [&](Range rows) { work(rows, scratch + part * own_size); });
+      share_out(team, tokens, [&](int part, Range own) {
+        in_passes(own, most_tokens, [&](Range rows) { work(rows, start + rows.begin * width_, scratch + part * own_size); });
       });
     };
-    each_pass([&](Range rows, Vec* own) { project(x + rows.begin * width_, qkv.only(rows), own); });
-    share_out(threads, heads * tokens, [&](int part, Range own) {
+    each_pass([&](Range rows, Index at, Vec* own) { project(x + at, qkv.only(rows), own); });
+    share_out(team, heads * tokens, [&](int part, Range own) {
       for (Index index = own.begin / tokens; index * tokens < own.end; ++index) {
         auto third = [&](Index which) { return qkv.part(which * blocks + index * head_blocks, head_blocks); };
         const Range rows{std::max<Index>(own.begin - index * tokens, 0), std::min(own.end - index * tokens, tokens)};
         Head(head).attend(third(0), third(1), third(2), rows, scratch + part * own_size);
       }
     });
-    each_pass([&](Range rows, Vec* own) {
-      finish(x + rows.begin * width_, qkv.part(0, blocks).only(rows), y + rows.begin * width_, own);
-    });
-  }
+    each_pass([&](Range rows, Index at, Vec* own) { finish(x + at, qkv.part(0, blocks).only(rows), y + at, own); });
+  };
+  if (apart) for_each_task(threads, apart, [&](int part, Index sample) { run(sample, 1, part); });
+  for (Index sample = apart; sample < samples; ++sample) run(sample, threads, 0);
 }
 
 }  // namespace fapr

@@ -6,6 +6,7 @@
 #endif
 
 #include <atomic>
+#include <chrono>
 #include <memory>
 #include <vector>
 
@@ -28,11 +29,26 @@ void in_passes(Range rows, Index most, Work work) {
   for (Index pass = 0, passes = ceil_div(rows.size(), most); pass < passes; ++pass) work(rows.part(pass, passes));
 }
 
+// How long this thread has waited for others that had no core. Waking a thread takes a tenth of `stall`, and a time
+// slice several times as long.
+inline thread_local double stalled_seconds = 0;
+constexpr double stall = 1e-3;
+
 // Calls work(part) for each part below `parts`.
 template <class Work>
 void for_each_part(int threads, int parts, Work work) {
-  if (parts > 1 && threads > 1) return pool::for_each(parts, work);
-  for (int part = 0; part < parts; ++part) work(part);
+  if (parts == 1 || threads == 1) {
+    for (int part = 0; part < parts; ++part) work(part);
+    return;
+  }
+  const auto called = std::chrono::steady_clock::now();
+  std::atomic<double> stalled = 0;
+  pool::for_each(parts, [&](int part) {
+    const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - called;
+    if (waited.count() > stall) stalled = waited.count();
+    work(part);
+  });
+  stalled_seconds += stalled;
 }
 
 // Shares `count` items out, calling work(part, range) with part < threads. The split is the same on every call.

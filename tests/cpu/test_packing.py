@@ -99,17 +99,28 @@ def test_threads_with_small_stacks_can_share_a_reader():
 
 
 def test_threads_are_given_up_while_they_stall_and_taken_back(monkeypatch):
-    before, now, stalls_above = torch.get_num_threads(), [1e9], [2]
+    before, now, stalled = torch.get_num_threads(), [1e9], [0.0]
     monkeypatch.setattr(crowding, "_limit", crowding._Limit())
     monkeypatch.setattr(crowding, "monotonic", lambda: now[0])
-    monkeypatch.setattr(native.kernels, "team_seconds", lambda threads: 0.008 * (threads > stalls_above[0]))
+    monkeypatch.setattr(native.kernels, "stalled_seconds", lambda: stalled[0])
     torch.set_num_threads(4)
+    # The seconds before a call, the threads that it gets, and how long it stalls.
+    calls = [
+        (0, 4, 0.005),
+        (0, 4, 0.1),
+        (0.5, 2, 0),
+        (0.6, 4, 0.1),
+        (1.5, 2, 0),
+        (0.6, 4, 0),
+        (60, 4, 0.1),
+        (1.1, 4, 0),
+    ]
     try:
-        for waited, expected in ((0, 2), (0.1, 2), (1, 4)):
+        for waited, expected, stalls in calls:
             now[0] += waited
             with crowding.uncrowded():
                 assert torch.get_num_threads() == expected
+                stalled[0] += stalls
             assert torch.get_num_threads() == 4
-            stalls_above[0] = 4
     finally:
         torch.set_num_threads(before)

@@ -13,13 +13,14 @@ import torch
 
 from fapr_fast.ops.frozen import native
 
-# Waking a thread takes a tenth of this, and a time slice several times as long.
-STALL_SECONDS = 1e-3
-PATIENCE_SECONDS = 0.5
+# A call is crowded if it stalls for this share of its time, beyond what one hiccup of the machine takes.
+STALLED_SHARE, HICCUP_SECONDS = 0.2, 0.01
+# Trying all the threads again costs a slow call, so the wait doubles while the crowding lasts.
+LEAST_PATIENCE, MOST_PATIENCE = 1.0, 8.0
 
 
 class _Limit(threading.local):
-    threads, until = 1, 0.0
+    threads, until, patience = 1, -MOST_PATIENCE, LEAST_PATIENCE
 
 
 _limit = _Limit()
@@ -27,14 +28,16 @@ _limit = _Limit()
 
 @contextmanager
 def uncrowded() -> Iterator[None]:
-    """Within the block, this thread's kernels and PyTorch's use only as many threads as run at once."""
-    asked = torch.get_num_threads()
-    if monotonic() >= _limit.until:
-        _limit.threads = asked
-        while _limit.threads > 1 and all(native.kernels.team_seconds(_limit.threads) > STALL_SECONDS for _ in range(2)):
-            _limit.threads, _limit.until = _limit.threads // 2, monotonic() + PATIENCE_SECONDS
-    native.kernels.set_threads(min(asked, _limit.threads))
+    """Within the block, this thread's kernels and PyTorch's use half the threads of a recent block that stalled."""
+    asked, start, stalled = torch.get_num_threads(), monotonic(), native.kernels.stalled_seconds()
+    threads = min(asked, _limit.threads) if start < _limit.until else asked
+    native.kernels.set_threads(threads)
     try:
         yield
     finally:
         native.kernels.set_threads(asked)
+    end = monotonic()
+    if native.kernels.stalled_seconds() - stalled > STALLED_SHARE * (end - start) + HICCUP_SECONDS:
+        lasts = start < _limit.until + MOST_PATIENCE
+        _limit.patience = min(2 * _limit.patience, MOST_PATIENCE) if lasts else LEAST_PATIENCE
+        _limit.threads, _limit.until = max(threads // 2, 1), end + _limit.patience

@@ -56,16 +56,18 @@ def pair(model, **options):
 
 
 @pytest.mark.parametrize(
-    ("arch", "encoder", "formats"),
+    ("arch", "encoder", "has_bf16", "formats"),
     [
-        ("unet", "resnet18", []),
-        ("unet", "efficientnet-b0", ["bf16"]),
-        ("unet", "mit_b0", ["fp32", "bf16"]),
+        ("unet", "resnet18", True, []),
+        ("unet", "efficientnet-b0", True, ["bf16"]),
+        ("unet", "efficientnet-b0", False, []),
+        ("unet", "mit_b0", True, ["fp32", "bf16"]),
     ],
 )
-def test_the_recording_decides_who_runs_a_network(monkeypatch, arch, encoder, formats):
+def test_the_recording_decides_who_runs_a_network(monkeypatch, arch, encoder, has_bf16, formats):
     smp = pytest.importorskip("segmentation_models_pytorch")
     handed = []
+    monkeypatch.setattr(hand_over, "processor_has_bf16", lambda: has_bf16)
     monkeypatch.setattr(hand_over, "LEAST_WORK", 0)
     monkeypatch.setattr(hand_over, "openvino_pass", lambda *args: handed.append("bf16" if args[-1] else "fp32"))
     base = fapr.attach(smp.create_model(arch, encoder, None), size=64, fuse=True)

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 
 from fapr_fast.bases.discovery.taps import function_place
 from fapr_fast.bases.fusion.recording import Forward, runnable
-from fapr_fast.bases.runtimes import openvino_pass
+from fapr_fast.bases.runtimes import openvino_pass, processor_has_bf16
 from fapr_fast.ops.frozen.convolution import definition
 from fapr_fast.ops.frozen.native import announced
 from fapr_fast.ops.precision import in_bf16
@@ -45,8 +45,8 @@ class Work(NamedTuple):
                     stock, written = stock + values * _depth(place, node.args), written + values
         return cls(ours, stock, written)
 
-    def suits_openvino(self) -> bool:
-        share = BF16_SHARE if in_bf16() else FP32_SHARE
+    def suits_openvino(self, has_bf16: bool = True) -> bool:
+        share = BF16_SHARE if in_bf16() and has_bf16 else FP32_SHARE
         return PRODUCT_COST * self.stock + VALUE_COST * self.written > max(share * self.ours, LEAST_WORK)
 
 
@@ -67,6 +67,8 @@ def _depth(place: str, operands: Sequence[Any]) -> int:
 
 def handed_over(recorded: fx.Graph, work: Work, image: Tensor, expected: Sequence[Tensor]) -> Forward | None:
     """The recorded pass in OpenVINO, if it gives the `expected` results on `image`."""
+    if not work.suits_openvino(processor_has_bf16()):  # a run from another machine may count on bf16
+        return None
     graph = copy.deepcopy(recorded)
     for node in graph.nodes:  # a trace refuses constants that could have gradients
         node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _detached)

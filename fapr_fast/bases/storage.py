@@ -54,6 +54,9 @@ def open_base(spec: str | Path, *, arch: str | None = None, encoder: str | None 
     if isinstance(network, Base):
         if options:
             raise ValueError(f"{spec} returns an attached base, so set {', '.join(options)} in its call of attach")
+        if isinstance(network, AttachedBase):  # a run holds no model that came from code, even if that opened a file
+            network = copy.copy(network)
+            network.config = {SPLITS: recorded_splits(network)}
         return network
     if isinstance(network, OnnxNetwork):
         check_onnx_options(spec, implied, options)
@@ -132,8 +135,8 @@ def store_base(base: Base, folder: str | Path, with_features: bool = True) -> di
     """Write what can be rebuilt without the user's code into `folder`, and return the record for `restore_base`."""
     record: dict[str, Any] = {"kind": PREDICTIONS, "fingerprint": base.fingerprint(), "settings": base.settings()}
     if isinstance(base, AttachedBase):
-        stands_alone = base.config is not None and base.settings()["preprocess"] != "custom"
-        config = base.config and {key: value for key, value in base.config.items() if key != SPLITS}
+        config = {key: value for key, value in (base.config or {}).items() if key != SPLITS} or None
+        stands_alone = config is not None and base.settings()["preprocess"] != "custom"
         record |= {"kind": "folder" if stands_alone else "code", "config": config, "response": _response(base)}
         record["output_was_traced"] = True  # version 0.1 took every output for logits, unless it was told
         if stands_alone:

@@ -75,6 +75,16 @@ def test_a_saved_smp_model_opens_with_its_encoders_normalisation_and_no_download
     assert downloads and not any(downloads)
 
 
+def test_a_run_on_a_function_holds_no_weights_even_if_that_opens_a_folder(smp_folder, tmp_path, images):
+    (tmp_path / "own.py").write_text(
+        f"from fapr_fast.bases import open_base\ndef make(): return open_base({str(smp_folder[0])!r}, size=64)"
+    )
+    base = bases.open_base(spec := f"{tmp_path / 'own.py'}:make")
+    runs.save(fapr.baselines.Threshold(base), tmp_path / "run")
+    assert not (tmp_path / "run/base.safetensors").exists()
+    assert torch.equal(fapr.load(tmp_path / "run", spec).base(images).logits, base(images).logits)
+
+
 def test_an_encoder_with_unnamed_statistics_needs_its_preprocessing_named(smp_folder, monkeypatch):
     monkeypatch.setattr("fapr_fast.bases.networks.folder.STATISTICS", {})
     with pytest.raises(ValueError, match=r"unusual statistics.*--preprocess"):

@@ -75,7 +75,7 @@ class ReaderTask(MethodTask):
             dataset.session.say(f"Reader: starting from {self.recipe.pretrained}")
             consensus.reader.encoder.load_pretrained(self.recipe.pretrained)
         if consensus.tuned_copy is not None:
-            dataset.session.say("A copy of the base is tuned too, and its weights are stored in the run")
+            dataset.session.say("A copy of the base is tuned too, and the run stores its difference from the base")
         consensus.share.fill_(self.shares[0])
         consensus.read_below.fill_(READ_ALL)
         knows_normal = not all(dataset.has_lesion[index] for index in dataset.train)

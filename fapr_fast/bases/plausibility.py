@@ -51,9 +51,18 @@ def require_plausible(base: Base, lesions: Sequence[int], read: Callable[[int], 
 
 
 def _gives_probabilities(base: AttachedBase, scans: Sequence[Scan]) -> bool:
-    """Logits may happen to lie within 0 to 1. They do not end in a sigmoid, or stop at exactly 0 as a clamp does."""
-    low, high = torch.cat([base.mask_only(images).logits.flatten() for images, _ in scans]).aminmax()
-    return bool(0 <= low < high <= 1) and (bool(low == 0) or base.ends_in_probability())
+    """Logits may happen to lie within 0 to 1. They do not end in a sigmoid, or stop at exactly 0 as a clamp does.
+
+    Nor do they make good masks when cut at a half, as a shifted tanh does.
+    """
+    scores = [(base.mask_only(images).logits, truth.bool()) for images, truth in scans]
+    low, high = torch.cat([maps.flatten() for maps, _ in scores]).aminmax()
+    if not 0 <= low < high:
+        return False
+    as_logits, as_probability = (
+        torch.cat([metrics.dice(maps >= cut, truth) for maps, truth in scores]) for cut in (0, metrics.MASK_THRESHOLD)
+    )
+    return _clearly_better(as_probability, as_logits) or bool(high <= 1 and (low == 0 or base.ends_in_probability()))
 
 
 def _dice(base: AttachedBase, preprocess: Preprocess, scans: Sequence[Scan]) -> Tensor:

@@ -52,6 +52,12 @@ def test_logits_that_happen_to_lie_within_0_and_1_are_fitted(cases):
     assert fit(cases, model).base_dice == pytest.approx(2 * 80 / (80 + 32 * 32))
 
 
+@pytest.mark.parametrize("finish", [lambda logits: (logits / 10).tanh() / 2 + 0.5, torch.relu])
+def test_scores_that_are_never_negative_cannot_be_fitted_as_logits(cases, finish):
+    with pytest.raises(ValueError, match="every pixel would be lesion"):
+        fit(cases, Dark(lambda: finish), preprocess="symmetric")
+
+
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_a_probability_is_seen_and_cannot_be_fitted_as_logits(cases):
     assert not fit(cases, Dark(nn.Sigmoid), preprocess="symmetric").accepted

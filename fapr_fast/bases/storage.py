@@ -67,7 +67,7 @@ def open_base(spec: str | Path, *, arch: str | None = None, encoder: str | None 
         raise ValueError(
             f"{spec} {cause}, so the input that it was trained on is unknown: "
             f"name one of {', '.join(PREPROCESSING)} with preprocess= (--preprocess). "
-            "If you are unsure, `fit` tries them all on your labelled cases, and names one that is clearly better"
+            "If you are unsure, give your best guess: `fit` tries the others, and names one that is clearly better"
         )
     base = attach(network, **defaults | options)
     base.config = config
@@ -174,9 +174,10 @@ def restore_base(record: Mapping[str, Any], folder: str | Path, base: nn.Module 
         network, config = base, None
     else:
         named = config or {}
-        network, config, _ = _open_model(
-            base, named.get(SMP_CLASS, named.get("arch")), named.get("encoder_name", named.get("encoder"))
-        )
+        arch, encoder = named.get(SMP_CLASS, named.get("arch")), named.get("encoder_name", named.get("encoder"))
+        if _checkpoint(base) and not (encoder or arch == "ukan"):
+            raise _another_base("the run was not fitted on a checkpoint")
+        network, config, _ = _open_model(base, arch, encoder)
     restored = network if isinstance(network, AttachedBase) else _rewired(network, config, settings, wiring)
     may_be_misread = kind == "code" and wiring.head.kind == "logits" and not record.get("output_was_traced")
     if may_be_misread and restored.wiring.head.kind == "probability":

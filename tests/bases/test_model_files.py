@@ -269,6 +269,9 @@ def test_what_an_onnx_base_cannot_do_is_refused(tmp_path, monkeypatch):
     base = open_base(path, preprocess="imagenet")
     with pytest.raises(ValueError, match="reads the base's features"):
         fapr.FAPR(base, preset="compact")
+    runs.save(fapr.baselines.Threshold(base), tmp_path / "run")
+    with pytest.raises(ValueError, match="not fitted on a checkpoint"):
+        fapr.load(tmp_path / "run", saved(tmp_path, {}))
     with pytest.raises(ValueError, match="--arch and --encoder cannot apply"):
         open_base(path, **UNET)
     for options, message in ({"size": 96}, "64x64 alone"), ({"size": None}, "64x64 alone"), ({"taps": ["a"]}, "--taps"):

@@ -75,7 +75,7 @@ def onnx_runtime(network, int8):
     from onnxruntime import quantization
 
     def quantise(path):
-        # As ONNX Runtime advises: 7-bit weights without VNNI, which would saturate, and dynamic scales for transformers.
+        # As ONNX Runtime advises: 7-bit weights where there is no VNNI, and dynamic scales for transformers.
         options = {"per_channel": True, "reduce_range": not torch.cpu._is_vnni_supported()}
         if network.is_transformer:
             return quantization.quantize_dynamic(network.onnx(), path, ["MatMul"], **options)

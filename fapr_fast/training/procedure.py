@@ -91,7 +91,7 @@ def fit(
         # With augmentation only validation can reuse the base's outputs, which is worth its masks but not its features.
         reuses_outputs = bool(task.weights()) and not (task.base_weights() or (recipe.augment and model.reads_features))
         base_dice = session.averaged(dataset.survey(model, reuses_outputs))
-        session.say(describe_base(dataset, base_dice))
+        session.say(describe_base(dataset, base_dice, task.if_memorised))
         examples = repeated(task.examples(dataset.train, base_dice), recipe.epoch_scans)
         model.accepted = False  # so that a fit that is cut short leaves the base's masks, not half-trained ones
         history = Loop(task, dataset, examples, checkpoint).run() if task.weights() else []

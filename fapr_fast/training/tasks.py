@@ -26,6 +26,7 @@ class MethodTask(Task):
 
     recipe_kind: ClassVar[type[Recipe]] = Recipe
     tries_low_precision: ClassVar[bool] = False  # a baseline is a yardstick, so it stays exact
+    if_memorised: ClassVar[str] = ""  # advice for when the base has learned the training cases
 
     def __init__(self, model: Method, recipe: Recipe) -> None:
         super().__init__()

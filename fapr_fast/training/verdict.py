@@ -17,6 +17,7 @@ from fapr_fast.training.trial import Trial
 LESION_ALLOWANCE = 0.01
 # The harm that the verdict allows for although validation shows none: enough to keep useless repairs to one in ten.
 UNSEEN_HARM = 0.4
+MEMORISED_GAP = 0.05
 
 
 @dataclass(frozen=True)
@@ -129,15 +130,26 @@ def why_undecided(dataset: Dataset) -> str:
     return "" if any(dataset.has_lesion[index] for index in dataset.val) else "no validation case has a lesion"
 
 
-def describe_base(dataset: Dataset, dice: Tensor) -> str:
+def describe_base(dataset: Dataset, dice: Tensor, if_memorised: str = "") -> str:
     """The base's Dice on each split. Normal scans score 0 or 1, so they are counted apart."""
-    parts = []
+    parts, scores = [], []
     for name, indices in (("train", dataset.train), ("validation", dataset.val)):
         lesions = [index for index in indices if dataset.has_lesion[index]]
         normal = [index for index in indices if not dataset.has_lesion[index]]
         parts.append(f"{name} {100 * dice[lesions].mean():.1f} ({len(lesions)} lesions)" if lesions else name)
+        scores.append(dice[lesions])
         if normal:
             parts[-1] += f", draws on {int((dice[normal] < 1).sum())} of {len(normal)} normal scans"
     reason = why_undecided(dataset)
     outlook = f"\nThis run will return the base's masks, because {reason}." if reason else ""
+    if if_memorised and has_memorised(*scores):
+        outlook += f"\nThe base does much better on the training cases, as if it had learned from them. {if_memorised}"
     return f"Base Dice: {'; '.join(parts)}{outlook}"
+
+
+def has_memorised(train: Tensor, val: Tensor) -> bool:
+    """Whether the base's Dice on training lesions is well above that on validation lesions, and by more than chance."""
+    if min(len(train), len(val)) < 2:
+        return False
+    error = (train.var() / len(train) + val.var() / len(val)).sqrt()
+    return bool(train.mean() - val.mean() > max(MEMORISED_GAP, 2 * error))

@@ -15,7 +15,7 @@ from fapr_fast.data import load_image, load_truth
 from fapr_fast.data.phantoms import write_phantoms
 from fapr_fast.training import Recipe, read_settings
 from fapr_fast.training.augment import augmented
-from fapr_fast.training.dataset import Batch
+from fapr_fast.training.dataset import Batch, Dataset
 from fapr_fast.training.loop import Loop
 from fapr_fast.training.specialists.recipe import SpecialistsRecipe
 from fapr_fast.training.specialists.task import SpecialistsTask
@@ -89,6 +89,23 @@ def test_a_repair_that_does_not_help_says_so_and_returns_the_bases_masks(toy, ca
     assert "does not beat the base" in printed.splitlines()[-1]
     model, (images, _) = fapr.load(tmp_path / "run", toy.base()), stacked(cases, "test")
     assert not model.accepted and torch.equal(model(images).probability, toy.base()(images).probability)
+
+
+@pytest.mark.parametrize("worst_are_held_out", [False, True])
+def test_only_the_specialists_are_advised_against_a_base_that_is_better_on_training(
+    toy, cases, quick_fit, capsys, monkeypatch, worst_are_held_out
+):
+    def survey(dataset, *_):
+        dice = torch.full_like(real_survey(dataset, *_), 0.9)
+        dice[dataset.val if worst_are_held_out else dataset.train] -= 0.2
+        return dice
+
+    real_survey = Dataset.survey
+    monkeypatch.setattr(Dataset, "survey", survey)
+    quick_fit(toy.model(), cases)
+    assert ("unlikely to help" in capsys.readouterr().out) == worst_are_held_out
+    quick_fit(toy.reader_model(), cases, **toy.FROM_SCRATCH)
+    assert "much better on the training" not in capsys.readouterr().out
 
 
 def test_neither_test_cases_nor_the_cache_nor_the_callers_generator_matter(toy, cases, quick_fit, same_weights):

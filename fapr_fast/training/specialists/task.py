@@ -22,6 +22,10 @@ class SpecialistsTask(MethodTask):
     recipe: SpecialistsRecipe
     recipe_kind = SpecialistsRecipe
     tries_low_precision = True
+    if_memorised = (
+        "The specialists will meet few real failures there, and are unlikely to help: "
+        "use the default preset, or fit them on scans that the base has not seen."
+    )
 
     def prepare(self, dataset: Dataset) -> None:
         self.model.miss_router.threshold.fill_(NEVER)

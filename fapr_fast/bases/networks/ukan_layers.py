@@ -112,10 +112,11 @@ class KANBlock(Packing):
 
     def _rounds(self) -> list[KanRound]:
         layers: list[Any] = list(self.layer)
-        pairs = enumerate(zip(layers[::2], layers[1::2], strict=True))
-        return [
-            KanRound(*fc.tensors(), *folded(conv.dwconv, conv.bn), rectified=index > 0) for index, (fc, conv) in pairs
-        ]
+        rounds: list[KanRound] = []
+        for fc, conv in zip(layers[::2], layers[1::2], strict=True):
+            base, spline, scaler = fc.tensors()
+            rounds.append(KanRound(base, spline, scaler, *folded(conv.dwconv, conv.bn), rectified=bool(rounds)))
+        return rounds
 
 
 # Tokens are (N, H, W, C): the same memory as channels-last maps, so neither direction copies.

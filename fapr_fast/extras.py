@@ -8,10 +8,13 @@ from contextlib import contextmanager, nullcontext
 from types import ModuleType
 
 EXTRA_OF = {
+    "av": "video",
     "diffusers": "segrefiner",
     "fvcore": "cost",
     "jinja2": "audit",
     "monai": "models",
+    "nibabel": "volumes",
+    "nrrd": "volumes",
     "onnx": "onnx",
     "onnxruntime": "onnx",
     "onnxscript": "export",

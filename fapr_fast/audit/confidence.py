@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from fapr_fast.audit.columns import case_count, flags, numbers, share
 from fapr_fast.data import Case, spreadsheet_text
-from fapr_fast.data.case import name_key, printable
+from fapr_fast.data.case import frame_name, name_key, printable
+from fapr_fast.data.names import stem_of
 from fapr_fast.predict.summary import TABLE
 
 CURVE_POINTS = 100
@@ -54,11 +55,13 @@ def risk_coverage(confidence: ArrayLike, error: ArrayLike) -> RiskCoverage:
 def saved_confidence(cases: Sequence[Case]) -> list[float]:
     """The confidence of each case's prediction, from the table that `predict` left beside it; NaN where it has none."""
     tables = {folder: _read(folder / TABLE) for folder in {case.prediction.parent for case in cases if case.prediction}}
-    # By the mask's file name, because `predict` may have named the case otherwise than this list does.
-    return [
-        tables[mask.parent].get(name_key(spreadsheet_text(printable(mask.stem))), np.nan) if mask else np.nan
-        for mask in (case.prediction for case in cases)
-    ]
+
+    def saved(mask: Path, frame: int | None) -> float:
+        # By the mask's file name, because `predict` may have named the case otherwise than this list does.
+        table, name = tables[mask.parent], name_key(spreadsheet_text(printable(stem_of(mask))))
+        return table.get(name, table.get(frame_name(name, frame or 0), np.nan))
+
+    return [saved(case.prediction, case.frame) if case.prediction else np.nan for case in cases]
 
 
 def _read(path: Path) -> dict[str, float]:

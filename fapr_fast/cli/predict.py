@@ -40,6 +40,7 @@ def add_writing_options(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="leave out review.html, which holds pictures of the scans",
     )
+    parser.add_argument("--one-file", action="store_true", help="write each loop's masks as the pages of one TIFF")
     speed = parser.add_argument_group("speed")
     speed.add_argument(
         "--precision", choices=("auto", "fp32"), default="auto", help="fp32 never uses the faster low precision"
@@ -65,7 +66,8 @@ def run(args: argparse.Namespace) -> int:
 def write_masks(model: Any, cases: Any, args: argparse.Namespace, **options: Any) -> int:
     from fapr_fast.predict import predict
 
-    options |= {name: getattr(args, name) for name in ("split", "probabilities", "overlays", "review", "batch_size")}
+    shared = "split", "probabilities", "overlays", "review", "one_file", "batch_size"
+    options |= {name: getattr(args, name) for name in shared}
     summary = predict(model, cases, args.out, progress=True, **options)
     print(summary)
     return 1 if summary.failed or summary.unscored else 0

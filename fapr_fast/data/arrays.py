@@ -16,7 +16,7 @@ _MAX_CLASSES = 32
 
 
 class NotClassesError(ValueError):
-    """An array's planes do not sum to 1."""
+    """An array's planes do not sum to 1, or cannot be told from its frames."""
 
 
 def is_array(path: Path) -> bool:
@@ -30,10 +30,10 @@ def read_array(path: Path, frame: int | None = None, frames: int = 1) -> np.ndar
             values = _read(path, 1)
             return values if values.ndim == 2 else np.moveaxis(values, int(np.argmin(values.shape)), 0)
         values = _read_loop(path, frames, version(path))
-        axes = [axis for axis in (*range(values.ndim - 2), values.ndim - 1) if values.shape[axis] == frames]
-        if values.ndim == 2 or not axes or axes[:2] == [0, 1]:
-            raise ValueError(f"it is shaped {values.shape}, and no single axis can be its loop's {frames} frames")
-        return np.array(np.moveaxis(values, axes[0], 0)[frame])
+    axes = [axis for axis in (*range(values.ndim - 2), values.ndim - 1) if values.shape[axis] == frames]
+    if values.ndim == 2 or not axes or axes[:2] == [0, 1]:
+        raise NotClassesError(f"{path} is shaped {values.shape}: no single axis can be its loop's {frames} frames")
+    return np.array(np.moveaxis(values, axes[0], 0)[frame])
 
 
 @functools.lru_cache(2)

@@ -58,9 +58,22 @@ class Case:
 
     @property
     def file_stem(self) -> str:
-        """The name as one visible file name, which cannot point outside a folder."""
-        as_on_disk = re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: chr(0xDC00 + int(byte[1], 16)), self.name)
-        return _UNSAFE_IN_FILE_NAME.sub("_", as_on_disk)
+        return as_file_stem(self.name)
+
+    @property
+    def loop(self) -> str:
+        """The name of a frame's loop. A still has none."""
+        return "" if self.frame is None else re.sub(r"_frame\d+$", "", self.name)
+
+
+def frame_name(loop: str, frame: int) -> str:
+    return f"{loop}_frame{frame:04d}"
+
+
+def as_file_stem(name: str) -> str:
+    """One visible file name, which cannot point outside a folder."""
+    as_on_disk = re.sub(r"\\x([89a-f][0-9a-f])", lambda byte: chr(0xDC00 + int(byte[1], 16)), name)
+    return _UNSAFE_IN_FILE_NAME.sub("_", as_on_disk)
 
 
 def printable(text: str) -> str:

@@ -4,13 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from fapr_fast.data import arrays, dicom, pictures
+from fapr_fast.data import arrays, images
 from fapr_fast.data.case import listing, name_key, split_named
 from fapr_fast.data.names import IMAGE_WORDS, MASK_WORDS, PREDICTION_WORDS, phrase_words
 
 ROLES = ("image", "mask", "prediction", "case", "split", "group", "spacing")
 NO_VALUE = {"", "-", "na", "n/a", "#n/a", "nan", "none", "null"}
-FILE_ENDING = "|".join(re.escape(suffix) for suffix in sorted({*pictures.SUFFIXES, *dicom.SUFFIXES, *arrays.SUFFIXES}))
+FILE_ENDING = "|".join(re.escape(suffix) for suffix in sorted({*images.SUFFIXES, *arrays.SUFFIXES}))
 
 _PLAIN = re.compile(rf"({'|'.join(ROLES)})(?:s|[ _-]?(?:path|file|filename))?")
 _PATIENT = re.compile(

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fapr_fast.data.frames import Header, Spacing, decoding, require_room_for, require_within_limit
+from fapr_fast.data.frames import Header, Spacing, decoding, once_a_file, require_room_for, require_within_limit
 from fapr_fast.extras import require
 
 SUFFIXES = frozenset({".dcm", ".dicom", ".ima"})
@@ -39,28 +39,28 @@ def _tags(path: Path) -> Any:
     return tags
 
 
+@once_a_file
 def header(path: Path) -> Header:
-    with decoding(path):
-        tags = _tags(path)
-        encoding = f"DICOM {tags.PhotometricInterpretation} {tags.BitsStored}-bit"
-        return Header((tags.Rows, tags.Columns), int(tags.get("NumberOfFrames") or 1), encoding)
+    tags = _tags(path)
+    encoding = f"DICOM {tags.PhotometricInterpretation} {tags.BitsStored}-bit"
+    return Header((tags.Rows, tags.Columns), int(tags.get("NumberOfFrames") or 1), encoding)
 
 
+@once_a_file
 def spacings(path: Path) -> list[Spacing]:
     """Every spacing that the file states: its own, and those of the ultrasound regions that show a plane."""
-    with decoding(path):
-        tags = _tags(path)
-        groups = tags.get("SharedFunctionalGroupsSequence", [])
-        holders = [tags, *(measures for group in groups for measures in group.get("PixelMeasuresSequence", []))]
-        stated = [holder.PixelSpacing for holder in holders if holder.get("PixelSpacing")]
-        for region in tags.get("SequenceOfUltrasoundRegions", []):
-            units = region.get("PhysicalUnitsXDirection"), region.get("PhysicalUnitsYDirection")
-            if region.get("RegionSpatialFormat", _PLANE) != _PLANE or units != (_CENTIMETRES, _CENTIMETRES):
-                continue
-            if region.get("RegionLocationMaxX1", 0) > tags.Columns or region.get("RegionLocationMaxY1", 0) > tags.Rows:
-                return []  # the picture was shrunk or cropped after it was calibrated
-            stated.append((10 * abs(region.PhysicalDeltaY), 10 * abs(region.PhysicalDeltaX)))
-        return [(float(row), float(column)) for row, column in stated]
+    tags = _tags(path)
+    groups = tags.get("SharedFunctionalGroupsSequence", [])
+    holders = [tags, *(measures for group in groups for measures in group.get("PixelMeasuresSequence", []))]
+    stated = [holder.PixelSpacing for holder in holders if holder.get("PixelSpacing")]
+    for region in tags.get("SequenceOfUltrasoundRegions", []):
+        units = region.get("PhysicalUnitsXDirection"), region.get("PhysicalUnitsYDirection")
+        if region.get("RegionSpatialFormat", _PLANE) != _PLANE or units != (_CENTIMETRES, _CENTIMETRES):
+            continue
+        if region.get("RegionLocationMaxX1", 0) > tags.Columns or region.get("RegionLocationMaxY1", 0) > tags.Rows:
+            return []  # the picture was shrunk or cropped after it was calibrated
+        stated.append((10 * abs(region.PhysicalDeltaY), 10 * abs(region.PhysicalDeltaX)))
+    return [(float(row), float(column)) for row, column in stated]
 
 
 def _frame(path: Path, frame: int | None) -> tuple[np.ndarray, Any]:

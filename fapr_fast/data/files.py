@@ -9,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path, PurePath
 
 from fapr_fast.data.case import listing
-from fapr_fast.data.names import ROLE_WORDS
+from fapr_fast.data.names import ROLE_WORDS, stem_of
 
 _CLUTTER = {"__macosx", "@eadir", "$recycle.bin", "dicomdir"}
 _FIELD = re.compile(r"(\{id\}|\{case\}|\*)")
@@ -44,7 +44,7 @@ def matching(root: Path, pattern: str) -> dict[Path, str]:
     """The files whose paths end in `pattern`, or lie in the folder that it names, each with its id or else its stem."""
     pattern = unicodedata.normalize("NFC", pattern.replace("\\", "/"))
     if (root / pattern).is_dir():
-        return {path: path.stem for path in visible_files(Path(os.path.normpath(root / pattern)))}
+        return {path: stem_of(path) for path in visible_files(Path(os.path.normpath(root / pattern)))}
     expression = ""
     for piece in _FIELD.split(re.sub(r"^(\.\.?/)+", "", pattern)):
         field = "(?P=id)" if "?P<id>" in expression else "(?P<id>[^/]+)"
@@ -52,7 +52,7 @@ def matching(root: Path, pattern: str) -> dict[Path, str]:
     ending = re.compile(f"(?:^|/){expression}$", re.IGNORECASE)
     outside = PurePath(pattern).is_absolute() or pattern.startswith("..")
     return {
-        path: match.groupdict().get("id", path.stem)
+        path: match.groupdict().get("id", stem_of(path))
         for path in visible_files(Path(os.path.normpath(root / fixed_folder(pattern))) if outside else root)
         if (match := ending.search(unicodedata.normalize("NFC", path.as_posix())))
     }
@@ -74,12 +74,12 @@ def pattern_of(paths: Iterable[Path], root: Path) -> str:
     parts = [PurePath(os.path.relpath(path, root)).parts for path in paths]
     levels = zip(*(own[-2::-1] for own in parts), strict=False)
     folders = [level[0] if len(set(level)) == 1 else "*" for level in levels][::-1]
-    suffixes = {PurePath(own[-1]).suffix for own in parts}
     # A number that follows a word and is not the first counts the masks of one scan.
-    stems = [PurePath(own[-1]).stem for own in parts]
+    stems = [stem_of(PurePath(own[-1])) for own in parts]
     uncounted = [re.sub(r"(\d.*[_ -][^\W\d_]{3,})[_ -]?\d+$", r"\1", stem) for stem in stems]
     if len({stem[len(short) :] for stem, short in zip(stems, uncounted, strict=True)}) == 1:
         uncounted = stems
+    suffixes = {own[-1][len(stem) :] for own, stem in zip(parts, stems, strict=True)}
     pieces = [re.findall(r"\d+|[^\W\d_]+|.", stem) for stem in uncounted]
     if len(set(uncounted)) == 1:
         stem = re.sub(r"\d+", "{id}", uncounted[0], count=1)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from fapr_fast.data.arrays import is_array
 from fapr_fast.data.case import Case, listing, printable
 from fapr_fast.data.files import alike, is_pattern, matching, pattern_of, patterns_in, visible_files
-from fapr_fast.data.images import is_image, stem_of
+from fapr_fast.data.images import is_image
 from fapr_fast.data.names import (
     IMAGE_WORDS,
     MASK_WORDS,
@@ -24,6 +24,7 @@ from fapr_fast.data.names import (
     phrase_words,
     scan_names,
     split_in,
+    stem_of,
     stem_words,
 )
 from fapr_fast.data.predictions import is_output, paired_with
@@ -68,14 +69,16 @@ def read_folder(
     if not any(case.split == "val" for case in cases):  # validation cases have to come out of a train folder
         cases = [replace(case, split=None) if case.split == "train" else case for case in cases]
     taken = second.union(scans)
-    if predicted := {path: path.stem for path in files if path not in taken and folder.role(path) == "prediction"}:
+    if predicted := {path: stem_of(path) for path in files if path not in taken and folder.role(path) == "prediction"}:
         cases = paired_with(cases, root, predicted)
     return Layout(cases, folder.ids)
 
 
 def _views(folder: "_Folder", pictures: list[Path]) -> set[Path]:
     """Overlays and the like, which show a scan that is there too."""
-    views = {path for path in pictures if VIEW_WORDS.intersection(folder.words(path.parent) + stem_words(path.stem))}
+    views = {
+        path for path in pictures if VIEW_WORDS.intersection(folder.words(path.parent) + stem_words(stem_of(path)))
+    }
     return set(folder.pair(sorted(views), [path for path in pictures if path not in views]))
 
 
@@ -174,7 +177,7 @@ class _Folder:
     def role(self, path: Path) -> str:
         """What a file's path says that it is: an image, a mask, a prediction, or nothing."""
         of_folder = self.folder_role(path.parent)
-        return of_folder if of_folder in ("mask", "prediction") else _role(stem_words(path.stem)) or of_folder
+        return of_folder if of_folder in ("mask", "prediction") else _role(stem_words(stem_of(path))) or of_folder
 
     def case(self, scan: Path, masks: tuple[Path, ...], with_folder: bool) -> Case:
         words = self.words(scan.parent)
@@ -198,7 +201,7 @@ class _Folder:
             # `mask_1` is a further lesion, but `rater_1` may be another opinion.
             kind = [word for word in added if not (word.isdigit() and MASK_WORDS & set(added))]
             kind += [word for word in file.folder if word not in self.words(scan.parent)]
-            is_named = _role(stem_words(scan.stem)) == "image"
+            is_named = _role(stem_words(stem_of(scan))) == "image"
             second = [m.owner for m in found if is_named and m.owner.parent == scan.parent and m.owner != scan]
             pairs[path] = _Pair(plain or nearest, tuple(kind), second)
         return pairs
@@ -210,7 +213,7 @@ class _Folder:
             mask, (rivals, *_) = next(iter(tied.items()))
             cause = f"{mask.name} fits {listing('/'.join((*self.parts(path.parent), path.name)) for path in rivals)}"
             images = pattern_of([found.scans[0] for found in tied.values()], self.root)
-            if rivals[0].stem.endswith("_0000"):
+            if stem_of(rivals[0]).endswith("_0000"):
                 cause += ", which look like channel files, and a scan must be one file"
                 images = images.replace("{id}.", "{id}_0000.")
         return (

@@ -1,16 +1,19 @@
 """What every decoder shares: the header, the size limit and the error for a damaged file."""
 
+import functools
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fapr_fast.data.case import option
 
 MAX_PIXELS = 64_000_000
 MAX_FRAMES = 100_000
 
+Found = TypeVar("Found")
 Size = tuple[int, int]  # height, width
 Spacing = tuple[float, float]  # millimetres between rows, and between columns
 
@@ -31,7 +34,7 @@ def require_within_limit(height: int, width: int) -> None:
         raise ValueError(f"{width}x{height} is over the limit of {MAX_PIXELS // 10**6} megapixels a frame")
 
 
-def require_room_for(frames: int, room: int) -> None:
+def require_room_for(frames: int, room: int = MAX_FRAMES) -> None:
     """Each frame becomes a case, so a header's count is not taken on trust."""
     if not 0 < frames <= min(room, MAX_FRAMES):
         raise ValueError(f"it claims {frames:,} frames: more than it can hold, or than the limit of {MAX_FRAMES:,}")
@@ -54,7 +57,40 @@ def require_same_aspect(path: Path, size: Size, target: Size, transposing: str) 
 def version(path: Path) -> tuple[int, int]:
     """Changes with the file or folder, for the keys of caches."""
     status = path.stat()
-    return status.st_mtime_ns, status.st_size
+    return status.st_mtime_ns + status.st_ctime_ns, status.st_size
+
+
+def once_a_file(inspect: Callable[[Path], Found]) -> Callable[[Path], Found]:
+    """Remember what a look at a file found, or its fault, which would otherwise be met anew at each frame."""
+
+    @functools.lru_cache(1024)
+    def outcome(path: Path, _version: tuple[int, int]) -> Found | ValueError:
+        try:
+            with decoding(path):
+                return inspect(path)
+        except ValueError as fault:
+            return ValueError(str(fault))  # without the traceback, which holds the decoder
+
+    def remembered(path: Path) -> Found:
+        with decoding(path):
+            found = outcome(path, version(path))
+        if isinstance(found, ValueError):
+            raise ValueError(str(found))
+        return found
+
+    return remembered
+
+
+def kept_open(open_loop: Callable[..., Found]) -> Callable[..., Found]:
+    """A frame is found by walking those before it, so each thread keeps its place in the last few loops."""
+    this_thread = threading.local()
+
+    def opened(path: Path, *part: int) -> Found:
+        if not hasattr(this_thread, "open"):
+            this_thread.open = functools.lru_cache(8)(lambda _version, *key: open_loop(*key))
+        return this_thread.open(version(path), path, *part)
+
+    return opened
 
 
 @contextmanager

@@ -2,34 +2,41 @@
 
 import functools
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import torch
 
-from fapr_fast.data import dicom, pictures
+from fapr_fast.data import dicom, pictures, video, volumes
 from fapr_fast.data.case import Case
 from fapr_fast.data.frames import Header, Size, version
+from fapr_fast.data.names import suffix_of
+
+_READER_OF = {suffix: reader for reader in (pictures, dicom, video, volumes) for suffix in reader.SUFFIXES}
+SUFFIXES = frozenset(_READER_OF)
 
 _DEEPEST, _FEWEST_GREYS = 65535, 8
 _RINGING = 0.15  # of white: how far resampling overshoots black and white
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix.lower() in pictures.SUFFIXES or dicom.is_dicom(path)
+    return suffix_of(path) in SUFFIXES or dicom.is_dicom(path)
 
 
-def stem_of(path: Path) -> str:
-    # The last number of a DICOM identifier is not a suffix.
-    return path.stem if path.suffix[1:2].isalpha() else path.name
+def reader_of(path: Path) -> ModuleType:
+    """The module whose `header` and `pixels` read this file."""
+    return _READER_OF.get(suffix_of(path)) or (dicom if dicom.is_dicom(path) else pictures)
 
 
 def read_header(path: Path) -> Header:
-    return dicom.header(path) if dicom.is_dicom(path) else pictures.header(path)
+    return reader_of(path).header(path)
 
 
 def frame_count(path: Path) -> int:
     """Opens only the formats that can hold a loop."""
-    return read_header(path).frames if path.suffix.lower() in pictures.LOOP_SUFFIXES or dicom.is_dicom(path) else 1
+    return (
+        1 if reader_of(path) is pictures and suffix_of(path) not in pictures.LOOP_SUFFIXES else read_header(path).frames
+    )
 
 
 def image_size(case: Case) -> Size:
@@ -58,7 +65,7 @@ def load_image(case: Case) -> torch.Tensor:
 
 def _pixels(path: Path, frame: int | None) -> tuple[np.ndarray, bool]:
     """One frame as (H, W) or (H, W, 3), and whether its lowest value is white."""
-    return dicom.pixels(path, frame) if dicom.is_dicom(path) else (pictures.pixels(path, frame), False)
+    return reader_of(path).pixels(path, frame)
 
 
 def _range(path: Path, values: np.ndarray) -> tuple[int, int]:

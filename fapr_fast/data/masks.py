@@ -9,8 +9,8 @@ from PIL import Image
 
 from fapr_fast.data.case import Case, listing, option
 from fapr_fast.data.frames import Header, require_same_aspect
-from fapr_fast.data.images import frame_count, is_image, read_header
-from fapr_fast.data.shades import MAX_LABEL, flattened, is_binary, label_text, map_values
+from fapr_fast.data.images import is_image, read_header
+from fapr_fast.data.shades import MAX_LABEL, flattened, is_binary, label_text, values_on_scan
 
 _TURN_OF = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -86,9 +86,7 @@ def load_truth(case: Case) -> torch.Tensor:
     image = read_header(case.image)
     truth = np.zeros(image.size, bool)
     for path in case.masks:
-        if (frames := frame_count(path)) != image.frames:
-            raise ValueError(f"{case.image} has {image.frames} frame(s) and its mask {path} has {frames}")
-        mask = foreground(path, map_values(path, case.frame, case.labels), case.labels)
+        mask = foreground(path, values_on_scan(path, case, case.labels), case.labels)
         if (filled := inside_of_outline(mask)) is not None:
             if not case.mends.fill_outlines:
                 raise ValueError(f"{path} is an outline with nothing inside: add {option('fill_outlines', True)}")

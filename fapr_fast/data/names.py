@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
+from pathlib import PurePath
 from typing import Generic, NamedTuple, TypeVar
 
 from fapr_fast.data.case import SPLIT_SPELLINGS, Split, name_key, printable
@@ -17,6 +18,17 @@ MASK_WORDS = frozenset(["mask", "masks", "label", "labels", "gt", "groundtruth",
 PREDICTION_WORDS = frozenset(["pred", "preds", "prediction", "predictions", "prob", "probability"])
 VIEW_WORDS = frozenset(["overlay", "overlays", "viz", "visualization", "visualisation", "preview", "superpixels"])
 ROLE_WORDS = IMAGE_WORDS | MASK_WORDS | PREDICTION_WORDS | {"segmentation"}
+
+
+def suffix_of(path: PurePath) -> str:
+    """In lower case. `.nii.gz` is one suffix, and the last number of a DICOM identifier is none."""
+    if path.name.lower().endswith(".nii.gz"):
+        return ".nii.gz"
+    return path.suffix.lower() if path.suffix[1:2].isalpha() else ""
+
+
+def stem_of(path: PurePath) -> str:
+    return path.name[: len(path.name) - len(suffix_of(path))]
 
 
 def stem_words(stem: str) -> Words:

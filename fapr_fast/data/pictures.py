@@ -1,8 +1,6 @@
 """PNG, JPEG, TIFF and the like, through Pillow."""
 
-import functools
 import sys
-import threading
 import weakref
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,7 +8,15 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
-from fapr_fast.data.frames import MAX_PIXELS, Header, decoding, require_room_for, require_within_limit, version
+from fapr_fast.data.frames import (
+    MAX_PIXELS,
+    Header,
+    decoding,
+    kept_open,
+    once_a_file,
+    require_room_for,
+    require_within_limit,
+)
 
 LOOP_SUFFIXES = frozenset({".tif", ".tiff", ".gif", ".png", ".apng", ".webp"})
 SUFFIXES = LOOP_SUFFIXES | {".jpg", ".jpeg", ".bmp", ".pgm", ".ppm", ".jp2"}
@@ -19,9 +25,6 @@ DISPLAYED_NOTE = ("Comment", "Lies as its scan is displayed")  # a PNG text, in 
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM", "JPEG2000")
 _DEEP_COLOUR = "16-bit colour"
 _OTHER_BYTE = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if sys.byteorder == "little" else ";16L"}
-
-
-_this_thread = threading.local()
 
 
 def _open(path: Path) -> ImageFile.ImageFile:
@@ -39,18 +42,7 @@ def _open(path: Path) -> ImageFile.ImageFile:
     return picture
 
 
-def _open_loop(path: Path) -> ImageFile.ImageFile:
-    """A frame is found by walking those before it, so each thread keeps its place in the last few loops."""
-    if not hasattr(_this_thread, "open"):
-        _this_thread.open = functools.lru_cache(4)(lambda path, _version: _open(path))
-    return _this_thread.open(path, version(path))
-
-
-@functools.lru_cache(64)
-def _count_frames(path: Path, _version: tuple[int, int]) -> int:
-    frames = getattr(_open(path), "n_frames", 1)
-    require_room_for(frames, path.stat().st_size // 16)
-    return frames
+_open_loop = kept_open(_open)
 
 
 def _orientation(picture: Image.Image) -> int:
@@ -59,16 +51,16 @@ def _orientation(picture: Image.Image) -> int:
     return int(tag) if tag in range(2, 9) else 1
 
 
+@once_a_file
 def header(path: Path) -> Header:
-    with decoding(path):
-        picture = _open(path)
-        orientation = _orientation(picture)
-        sideways = orientation >= 5 and picture.format != "TIFF"  # Pillow turns a TIFF's size itself
-        size = picture.size if sideways else (picture.height, picture.width)
-        is_loop = path.suffix.lower() in LOOP_SUFFIXES and getattr(picture, "is_animated", False)
-        frames = _count_frames(path, version(path)) if is_loop else 1
-        displayed = DISPLAYED_NOTE in picture.info.items()
-        return Header(size, frames, f"{picture.format} {picture.mode}", orientation, displayed)
+    picture = _open(path)
+    orientation = _orientation(picture)
+    sideways = orientation >= 5 and picture.format != "TIFF"  # Pillow turns a TIFF's size itself
+    size = picture.size if sideways else (picture.height, picture.width)
+    encoding, displayed = f"{picture.format} {picture.mode}", DISPLAYED_NOTE in picture.info.items()
+    frames = getattr(picture, "n_frames", 1) if path.suffix.lower() in LOOP_SUFFIXES else 1
+    require_room_for(frames, max(1, path.stat().st_size // 16))
+    return Header(size, frames, encoding, orientation, displayed)
 
 
 def white_is_zero(path: Path) -> bool:
@@ -116,14 +108,13 @@ def deep_values(path: Path, frame: int | None, picture: Image.Image) -> np.ndarr
     return np.asarray(picture) if picture.mode.startswith(("I", "F")) else None
 
 
-def pixels(path: Path, frame: int | None) -> np.ndarray:
-    """One frame as (H, W) or (H, W, 3)."""
+def pixels(path: Path, frame: int | None) -> tuple[np.ndarray, bool]:
+    """One frame as (H, W) or (H, W, 3), whose lowest value is never white."""
     picture = decode(path, frame)
     if (deep := deep_values(path, frame, picture)) is not None:
-        return deep
+        return deep, False
     if picture.mode == "L":
-        return np.asarray(picture)
+        return np.asarray(picture), False
     bands = (picture if picture.mode in ("RGB", "RGBA") else picture.convert("RGBA")).split()[:3]
-    return np.stack([np.asarray(band) for band in bands]).transpose(
-        1, 2, 0
-    )  # whole planes are quicker to compare and scale than interleaved ones
+    # Whole planes are quicker to compare and scale than interleaved ones.
+    return np.stack([np.asarray(band) for band in bands]).transpose(1, 2, 0), False

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -12,13 +11,23 @@ from pathlib import Path
 from fapr_fast.data.arrays import is_array
 from fapr_fast.data.case import SPLIT_SPELLINGS, Case, listing
 from fapr_fast.data.files import alike, fixed_folder, is_pattern, matching, pattern_of, patterns_in, visible_files
-from fapr_fast.data.images import is_image, stem_of
-from fapr_fast.data.names import PREDICTION_WORDS, Name, Words, owners, phrase_words, scan_names, stem_words
+from fapr_fast.data.images import is_image
+from fapr_fast.data.names import (
+    PREDICTION_WORDS,
+    Name,
+    Words,
+    owners,
+    phrase_words,
+    scan_names,
+    stem_of,
+    stem_words,
+    suffix_of,
+)
 from fapr_fast.data.plausible import plausible_predictions
 from fapr_fast.data.sampling import Look, looks
 
 # Subfolders of `fapr predict`'s output that hold no masks.
-PROBABILITY_FOLDER, OVERLAY_FOLDER = "probabilities", "overlays"
+PROBABILITY_FOLDER, OVERLAY_FOLDER, INCOMPLETE_FOLDER = "probabilities", "overlays", "incomplete"
 
 
 def is_output(folder: Path) -> bool:
@@ -38,12 +47,14 @@ def with_predictions(cases: Iterable[Case], folder: str | Path, split: str | Non
     folder = fixed_folder(given) if is_pattern(given) else given
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder of predictions at {folder}")
-    files = matching(folder, str(given)) if is_pattern(given) else {path: path.stem for path in visible_files(folder)}
+    files = (
+        matching(folder, str(given)) if is_pattern(given) else {path: stem_of(path) for path in visible_files(folder)}
+    )
     files = {
         path: name
         for path, name in files.items()
         if (is_array(path) or is_image(path))
-        and path.relative_to(folder).parts[0] not in (PROBABILITY_FOLDER, OVERLAY_FOLDER)
+        and path.relative_to(folder).parts[0] not in (PROBABILITY_FOLDER, OVERLAY_FOLDER, INCOMPLETE_FOLDER)
     }
     real_folder = functools.cache(Path.resolve)
 
@@ -58,7 +69,7 @@ def with_predictions(cases: Iterable[Case], folder: str | Path, split: str | Non
     paired = paired_with(cases, folder, others, by, split)
     # Reference masks bear their cases' names too, and are paired only from a folder that holds nothing else.
     if not any(case.prediction for case in paired) and inside.isdisjoint(scans):
-        words = [{word for path in paths for word in stem_words(path.stem)} for paths in (others, references)]
+        words = [{word for path in paths for word in stem_words(stem_of(path))} for paths in (others, references)]
         if not PREDICTION_WORDS & words[0] - words[1]:
             paired = paired_with(cases, folder, files, by, split)
     unused = list(others) or [path for path in files if real(path) not in scans]
@@ -97,7 +108,7 @@ def paired_with(
             rows[row].append(row)
             names.append((Name(case.file_stem, place), row))
         if case.image not in rows:
-            loop = re.sub(r"_frame\d+$", "", case.name) if case.frame is not None and by != "{id}" else ""
+            loop = case.loop if by != "{id}" else ""
             stems = {loop, "" if by == "{case}" else stem_of(case.image)} - {""}
             names += [(name, case.image) for stem in stems for name in scan_names(stem, place)]
         rows[case.image].append(row)
@@ -123,8 +134,8 @@ def paired_with(
             who = listing(f"{cases[own[0]].name or 'the scan'} ({cases[own[0]].image})" for own in rivals)
             raise ValueError(
                 f"{path} is ambiguous: it could be the prediction of {who}. Add --split if the predictions are of one "
-                f"split, or give them as '{folder}/{{id}}{path.suffix}' if they are named after the images, or as "
-                f"'{folder}/{{case}}{path.suffix}' if after the cases"
+                f"split, or give them as '{folder}/{{id}}{suffix_of(path)}' if they are named after the images, or as "
+                f"'{folder}/{{case}}{suffix_of(path)}' if after the cases"
             )
         for row in rivals[0]:
             of_case[row].append(path)

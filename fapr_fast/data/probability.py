@@ -15,8 +15,17 @@ from fapr_fast.data.case import Case, Mends, listing, option
 from fapr_fast.data.frames import FILE_FAULTS, Size, require_same_aspect, version
 from fapr_fast.data.images import frame_count, read_header
 from fapr_fast.data.masks import foreground, inside_of_outline, upright
-from fapr_fast.data.names import ROLE_WORDS, stem_words
-from fapr_fast.data.shades import COLOUR, MAX_LABEL, flattened, is_binary, label_text, map_values
+from fapr_fast.data.names import ROLE_WORDS, stem_of, stem_words, suffix_of
+from fapr_fast.data.shades import (
+    COLOUR,
+    MAX_LABEL,
+    flattened,
+    frames_wanted,
+    is_binary,
+    label_text,
+    map_values,
+    values_on_scan,
+)
 
 _PEERS_ASKED = 16
 _WHITE = (255, 65535)
@@ -40,7 +49,7 @@ def load_prediction(source: Case | str | Path, size: Size | None = None) -> torc
         if source.prediction is None:
             raise ValueError(f"{source.name} has no prediction: add a `prediction` column, or pass --predictions")
         path, image, mends = source.prediction, read_header(source.image), source.mends
-        values = _of_case(source, path, image.frames)
+        values = _of_case(source, path)
         if mends.fill_outlines and (filled := inside_of_outline(values >= 0.5)) is not None:
             values = filled.astype(np.float32)
         values = upright(source, path, values.T.copy() if mends.transpose_predictions else values, image)
@@ -56,16 +65,14 @@ def load_prediction(source: Case | str | Path, size: Size | None = None) -> torc
     return probability
 
 
-def _of_case(case: Case, path: Path, frames: int) -> np.ndarray:
+def _of_case(case: Case, path: Path) -> np.ndarray:
     hints = Hints(lambda: _peers(path, case), case.prediction_labels or case.labels, bool(case.prediction_labels))
-    if case.frame is not None and f"frame{case.frame:04d}" in path.stem:
-        frames = 1
     if (mask := case.predicted_mask) is None:
-        return _read(path, hints, case.frame, frames)
+        return _read(path, hints, case)
     with suppress(NotClassesError):
-        if (values := _read(path, hints, case.frame, frames)).shape == read_header(mask).size:
+        if (values := _read(path, hints, case)).shape == read_header(mask).size:
             return values
-    return _read(mask, hints._replace(peers=lambda: _named_alike(mask)), case.frame, frames)
+    return _read(mask, hints._replace(peers=lambda: _named_alike(mask)), case)
 
 
 def _peers(path: Path, case: Case) -> frozenset[Path]:
@@ -81,7 +88,7 @@ def _named_alike(path: Path) -> frozenset[Path]:
 
 
 def _kind(path: Path) -> frozenset[str]:
-    return ROLE_WORDS.intersection(stem_words(path.stem)) | {path.suffix.lower()}
+    return ROLE_WORDS.intersection(stem_words(stem_of(path))) | {suffix_of(path)}
 
 
 @functools.lru_cache(maxsize=64)
@@ -89,16 +96,20 @@ def _files_like(folder: Path, kind: frozenset[str], _version: tuple[int, int]) -
     return frozenset(path for path in folder.iterdir() if _kind(path) == kind)
 
 
-def _read(path: Path, hints: Hints, frame: int | None = None, frames: int = 1) -> np.ndarray:
-    """The lesion's probability as float32 (H, W), from a file that should hold this many `frames`."""
+def _read(path: Path, hints: Hints, case: Case | None = None) -> np.ndarray:
+    """The lesion's probability as float32 (H, W): on the case's frame, or else from a file of one frame."""
     if is_array(path):
-        values = read_array(path, frame, frames)
+        values = (
+            read_array(path, case.frame, frames_wanted(path, case, frame_count(case.image)))
+            if case
+            else read_array(path)
+        )
         if values.ndim == 3:
             values, hints = lesion_plane(path, values, hints.labels, hints.declared), Hints(hints.peers)
-    elif (own := frame_count(path)) != frames:
-        raise ValueError(f"{path} has {own} frame(s), and its image {frames}")
+    elif case is None and (frames := frame_count(path)) > 1:
+        raise ValueError(f"{path} has {frames} frames: pass the case of the one to read")
     else:
-        values = map_values(path, frame if frames > 1 else None, hints.labels)
+        values = values_on_scan(path, case, hints.labels) if case else map_values(path, None, hints.labels)
         flat = _shown(path, values, hints.labels)
         if flat is not values and (hints.declared or values.max() >= COLOUR or not _peers_are_maps(path, hints)):
             values = flat

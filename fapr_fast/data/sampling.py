@@ -12,6 +12,7 @@ import scipy
 
 from fapr_fast.data.files import alike
 from fapr_fast.data.frames import FILE_FAULTS
+from fapr_fast.data.images import frame_count
 from fapr_fast.data.shades import COLOUR, MAX_LABEL, channels, flattened, map_values
 
 Item = TypeVar("Item")
@@ -65,6 +66,8 @@ def _is_flat(path: Path) -> bool | None:
     """Whether a file is made of flat areas, as masks are and scans are not. None if it is blank or unreadable."""
     try:
         values = map_values(path)
+        if values.min() == values.max() and (frames := frame_count(path)) > 1:  # many loops begin blank
+            values = map_values(path, frames // 2)
     except FILE_FAULTS:
         return None
     if not -np.inf < values.min() < values.max() < np.inf:

@@ -6,8 +6,10 @@ import numpy as np
 import scipy
 from PIL import Image
 
-from fapr_fast.data import dicom, pictures
-from fapr_fast.data.images import is_grey
+from fapr_fast.data import pictures, volumes
+from fapr_fast.data.case import Case
+from fapr_fast.data.images import frame_count, is_grey, read_header, reader_of
+from fapr_fast.data.volumes import placing
 
 MAX_LABEL = 15  # values up to here number classes; larger ones are shades of grey
 COLOUR = 1 << 24  # marks a value as 0xRRGGBB
@@ -39,10 +41,27 @@ def border(values: np.ndarray) -> np.ndarray:
     return np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
 
 
+def values_on_scan(path: Path, case: Case, labels: tuple[int, ...]) -> np.ndarray:
+    """`map_values` for the case's frame. The file holds the scan's frames, says where it lies, or names that frame."""
+    image = read_header(case.image)
+    if reader_of(path) is volumes:
+        if not labels:
+            placing.require_one_segment(path)
+        if (to_mask := placing.placement(path, case.image, image)) is not None:
+            return placing.placed(path, to_mask, image, case.frame, labels)
+    if (frames := frame_count(path)) != frames_wanted(path, case, image.frames):
+        raise ValueError(f"{path} has {frames} frame(s), and its scan {case.image} has {image.frames}")
+    return map_values(path, case.frame if frames > 1 else None, labels)
+
+
+def frames_wanted(path: Path, case: Case, frames: int) -> int:
+    return 1 if case.frame is not None and f"frame{case.frame:04d}" in path.name else frames
+
+
 def map_values(path: Path, frame: int | None = None, labels: tuple[int, ...] = ()) -> np.ndarray:
     """One value for each pixel: a grey, a palette index or a colour, whichever `labels` speak of."""
-    if dicom.is_dicom(path):
-        values = dicom.stored_values(path, frame)
+    if (reader := reader_of(path)) is not pictures:
+        values = placing.label_values(path, frame, labels) if reader is volumes else reader.stored_values(path, frame)
         return values if values.ndim == 2 else _colour_values(values, labels)
     picture = pictures.decode(path, frame)
     if picture.mode in ("1", "L"):

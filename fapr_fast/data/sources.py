@@ -9,10 +9,20 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from fapr_fast.data import table
-from fapr_fast.data.case import Case, MaskOrientation, Mends, listing, name_key, printable, require_distinct_names
+from fapr_fast.data.case import (
+    Case,
+    MaskOrientation,
+    Mends,
+    frame_name,
+    listing,
+    name_key,
+    printable,
+    require_distinct_names,
+)
 from fapr_fast.data.folders import Layout, read_folder
 from fapr_fast.data.frames import FILE_FAULTS
-from fapr_fast.data.images import frame_count, is_image, stem_of
+from fapr_fast.data.images import frame_count, is_image
+from fapr_fast.data.names import stem_of
 from fapr_fast.data.plausible import require_plausible_masks
 from fapr_fast.data.predictions import with_peers, with_predictions
 from fapr_fast.data.shades import parse_label
@@ -76,7 +86,9 @@ def read_cases(
     elif path.is_dir():
         found = layout().cases
     elif not is_image(path):
-        raise ValueError(f"{path} is not a CSV or .xlsx table, a folder, or an image (PNG, JPEG, TIFF, DICOM, ...)")
+        raise ValueError(
+            f"{path} is not a CSV or .xlsx table, a folder, or an image (PNG, JPEG, DICOM, NIfTI, MP4, ...)"
+        )
     elif any(patterns):
         raise ValueError(f"--images and --masks are for a folder or a table, and {path} is one image")
     else:
@@ -148,4 +160,4 @@ def _frames(case: Case) -> Iterator[Case]:
     if count == 1:
         yield case
     else:
-        yield from (replace(case, name=f"{case.name}_frame{index:04d}", frame=index) for index in range(count))
+        yield from (replace(case, name=frame_name(case.name, index), frame=index) for index in range(count))

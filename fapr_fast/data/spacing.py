@@ -4,9 +4,10 @@ import math
 import re
 import unicodedata
 
-from fapr_fast.data import dicom
+from fapr_fast.data import dicom, volumes
 from fapr_fast.data.case import Case
 from fapr_fast.data.frames import FILE_FAULTS, Spacing
+from fapr_fast.data.images import reader_of
 
 # "1,2" could be two numbers, but "0,2" and "1,25" have a decimal comma.
 _LENGTH = r"(0,\d+|\d,\d\d+|(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?:mm)?"
@@ -16,7 +17,7 @@ _CELL = re.compile(rf"[\[(]?\s*{_LENGTH}(?:(?:\s*[x\u00d7;\\]\s*|,?\s+|,(?=\d*\.
 def spacing_of(case: Case) -> Spacing | None:
     """Millimetres from one row to the next and from one column to the next, or None where that is not certain.
 
-    The `spacing` column outranks the file's DICOM tags.
+    The `spacing` column outranks the file's header.
     """
     if cell := case.metadata.get("spacing", "").strip():
         match = _CELL.fullmatch(unicodedata.normalize("NFKC", cell))
@@ -24,7 +25,7 @@ def spacing_of(case: Case) -> Spacing | None:
         stated = [(lengths[0], lengths[-1])] if lengths else []
     else:
         try:
-            stated = dicom.spacings(case.image) if dicom.is_dicom(case.image) else []
+            stated = reader.spacings(case.image) if (reader := reader_of(case.image)) in (dicom, volumes) else []
         except FILE_FAULTS:
             return None
     agreed = all(

@@ -16,7 +16,7 @@ from fapr_fast.data.columns import FILE_ENDING, NO_VALUE, plain_role, roles_of
 from fapr_fast.data.files import visible_files
 from fapr_fast.data.folders import Layout
 from fapr_fast.data.frames import decoding
-from fapr_fast.data.images import stem_of
+from fapr_fast.data.names import stem_of
 from fapr_fast.data.sampling import one_truth
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm")

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from tqdm import tqdm
 
 from fapr_fast import runs
 from fapr_fast.data import Case, read_cases
-from fapr_fast.data.case import SPLIT_SPELLINGS, printable, require_distinct_names
+from fapr_fast.data.case import SPLIT_SPELLINGS, listing, printable, require_distinct_names
 from fapr_fast.devices import choose_device
 from fapr_fast.files import require_new_folder, staged_folder
 from fapr_fast.ops.checks import check_count
@@ -20,6 +21,7 @@ from fapr_fast.predict.masks import Writer
 from fapr_fast.predict.pipeline import pipeline
 from fapr_fast.predict.review import PAGE, Review
 from fapr_fast.predict.scans import chunks, read, segment
+from fapr_fast.predict.stacks import Stacks, stacked_cases
 from fapr_fast.predict.summary import Stage, Summary, open_table, table_row
 from fapr_fast.repair.method import Method
 
@@ -40,6 +42,7 @@ def predict(
     probabilities: bool = False,
     overlays: bool = False,
     review: bool = True,
+    one_file: bool = False,
     precision: str = "auto",
     route: str = "auto",
     device: torch.device | str = "auto",
@@ -49,6 +52,7 @@ def predict(
     """Write `<case>.png` for each scan, `summary.csv` and `review.html` into the new folder `out`.
 
     `model` is a model or a run folder. `stage` overrides the verdict of `fit` on whose masks to write.
+    A NIfTI or NRRD scan gets its mask in its own format. With `one_file`, any other loop gets one TIFF.
     A scan that cannot be read is logged and listed in the summary, and the rest are finished.
     """
     if stage not in (None, "base", "repaired"):
@@ -76,16 +80,20 @@ def predict(
         model.eval().accepted = True
         folder = stack.enter_context(staged_folder(out))
         table, page = stack.enter_context(open_table(folder)), Review(len(cases)) if review else None
+        stacked, stacks = stacked_cases(cases, one_file), stack.enter_context(Stacks(folder))
         findings = pipeline(
             chunks(cases, batch_size),
             partial(read, base=model.base, keeps_image=overlays),
             partial(segment, model=model, repaired=summary.stage == "repaired", batch_size=batch_size),
-            Writer(folder, probabilities, page),
+            Writer(folder, probabilities, page, stacked),
             overlap=not model.like.is_cpu,
         )
         # Closed first, so that no thread is still writing when a failed folder is removed.
         stack.enter_context(closing(findings))
-        for finding, card in tqdm(findings, "predict", len(cases), unit="scan", disable=None if progress else True):
+        bar = tqdm(findings, "predict", len(cases), unit="scan", disable=None if progress else True)
+        for case, finding, card, maps in bar:
+            if case.name in stacked:
+                stacks.add(case, maps)
             summary.add(finding)
             table.writerow(table_row(finding))
             if page and card:
@@ -95,10 +103,9 @@ def predict(
         if page:
             page.write(folder / PAGE, summary)
             summary.page = Path(out) / PAGE
-    for name, reason in sorted(summary.failed.items()):
-        log.warning("No mask for %s", printable(f"{name}: {reason}"))
-    for name, reason in sorted(summary.unscored.items()):
-        log.warning("No Dice for %s", printable(f"{name}: {reason}"))
+    for lacking, reasons in ("mask", summary.failed), ("Dice", summary.unscored):
+        for reason, names in groupby(sorted(reasons), reasons.get):  # the frames of a loop share theirs
+            log.warning("No %s for %s", lacking, printable(f"{listing(names, limit=3)}: {reason}"))
     return summary
 
 

@@ -1,9 +1,10 @@
 """From the model's maps to a scan's files and measurements, at the scan's own size."""
 
 import errno
-import functools
 import zlib
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +14,13 @@ from torch import Tensor
 
 from fapr_fast.data import Case, overlay, spacing_of
 from fapr_fast.data.drawing import PREDICTED_COLOUR, REFERENCE_COLOUR
-from fapr_fast.data.frames import Spacing
 from fapr_fast.data.pictures import DISPLAYED_NOTE
 from fapr_fast.data.predictions import OVERLAY_FOLDER, PROBABILITY_FOLDER
 from fapr_fast.metrics import MASK_THRESHOLD
 from fapr_fast.predict.lesions import Lesions, bounding_box
 from fapr_fast.predict.review import Card, Review
 from fapr_fast.predict.scans import Failure, Scan, Segmented
+from fapr_fast.predict.stacks import Maps, file_name, picture_values
 from fapr_fast.predict.summary import Finding
 from fapr_fast.repair.scans import carry_over, resize
 
@@ -27,26 +28,34 @@ from fapr_fast.repair.scans import carry_over, resize
 _NAME_ERRORS = (errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL)
 
 
-class Writer:
-    def __init__(self, folder: Path, probabilities: bool, review: Review | None) -> None:
-        self.folder, self.probabilities, self.review = folder, probabilities, review
-        self._spacing_of = functools.lru_cache(4)(spacing_of)
+class Written(NamedTuple):
+    case: Case
+    finding: Finding | Failure
+    card: Card | None = None
+    maps: Maps | None = None  # still to be added to their stack
 
-    def __call__(self, segmented: Segmented | Failure) -> tuple[Finding | Failure, Card | None]:
+
+class Writer:
+    def __init__(self, folder: Path, probabilities: bool, review: Review | None, stacked: Collection[str]) -> None:
+        self.folder, self.probabilities, self.review, self.stacked = folder, probabilities, review, stacked
+
+    def __call__(self, segmented: Segmented | Failure) -> Written:
         if isinstance(segmented, Failure):
-            return segmented, None
+            return Written(segmented.case, segmented)
         scan = segmented.scan
         base_probability, probability = _at_full_size(segmented, whole=self.probabilities)
         mask = probability >= MASK_THRESHOLD
+        maps = {"": mask, PROBABILITY_FOLDER: probability} if self.probabilities else {"": mask}
         try:
-            self._save(scan, mask, probability)
+            left = self._save(scan, maps)
         except (OSError, UnicodeError) as error:
             if isinstance(error, OSError) and error.errno not in _NAME_ERRORS:
                 raise
             cause = error.strerror if isinstance(error, OSError) else "its letters cannot be encoded"
-            return Failure(scan.case, f"no file can bear its name ({cause}): give it another in a `case` column"), None
+            reason = f"no file can bear its name ({cause}): give it another in a `case` column"
+            return Written(scan.case, Failure(scan.case, reason))
         change = 0.0 if base_probability is probability else 1 - _dice(base := base_probability >= MASK_THRESHOLD, mask)
-        lesions, spacing, area = Lesions(mask), self._spacing(scan.case), np.count_nonzero(mask)
+        lesions, spacing, area = Lesions(mask), spacing_of(scan.case), np.count_nonzero(mask)
         truth = scan.truth.numpy()[0] if isinstance(scan.truth, Tensor) else None
         finding = Finding(
             case=scan.case.name,
@@ -63,31 +72,27 @@ class Writer:
             normal=truth is not None and not truth.any(),
             unscored=scan.truth if isinstance(scan.truth, str) else "",
         )
-        if self.review is None:
-            return finding, None
-        return finding, self.review.card(finding, scan.inputs[0][0], base if change else None, mask)
+        card = self.review and self.review.card(finding, scan.inputs[0][0], base if change else None, mask)
+        return Written(scan.case, finding, card, left)
 
-    def _spacing(self, case: Case) -> Spacing | None:
-        """The frames of a loop share their file's."""
-        return self._spacing_of(Case("", case.image, metadata=case.metadata))
-
-    def _save(self, scan: Scan, mask: np.ndarray, probability: np.ndarray) -> None:
+    def _save(self, scan: Scan, maps: Maps) -> Maps | None:
+        """Returns the maps if they go into a stack, once it is sure that a file can bear its name."""
+        if stacked := scan.case.name in self.stacked:
+            (self.folder / file_name(scan.case)).touch()
         # Built from pixels alone, so that no tag of the scan's file can follow them.
-        pictures = {self.folder: Image.fromarray(mask * np.uint8(255))}
-        if self.probabilities:
-            levels = (probability * 65535).round().astype(np.uint16)
-            pictures[self.folder / PROBABILITY_FOLDER] = Image.fromarray(levels)
+        pictures = {} if stacked else {place: Image.fromarray(picture_values(own)) for place, own in maps.items()}
         if scan.image is not None:
             reference = {REFERENCE_COLOUR: scan.truth} if isinstance(scan.truth, Tensor) else {}
-            drawn = overlay(scan.image, reference | {PREDICTED_COLOUR: torch.from_numpy(mask)})
-            pictures[self.folder / OVERLAY_FOLDER] = drawn
+            drawn = overlay(scan.image, reference | {PREDICTED_COLOUR: torch.from_numpy(maps[""])})
+            pictures[OVERLAY_FOLDER] = drawn
         notes = PngInfo()
         if scan.header.orientation != 1:  # so that, read back, it is not turned a second time
             notes.add_text(*DISPLAYED_NOTE)
         for place, picture in pictures.items():
-            place.mkdir(exist_ok=True)
-            with (place / f"{scan.case.file_stem}.png").open("xb") as file:
+            (self.folder / place).mkdir(exist_ok=True)
+            with (self.folder / place / f"{scan.case.file_stem}.png").open("xb") as file:
                 picture.save(file, "PNG", compress_type=zlib.Z_RLE, pnginfo=notes)
+        return maps if stacked else None
 
 
 def _at_full_size(segmented: Segmented, whole: bool) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,5 @@
 """From cases to the model's maps, all at the working size, where scans of any size can share a batch."""
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -54,13 +53,12 @@ class Segmented(NamedTuple):
 
 def chunks(cases: Iterable[Case], batch_size: int | None) -> Iterator[list[Source | Failure]]:
     """The cases in groups that fit in memory, as their headers tell."""
-    header_of = functools.lru_cache(1)(read_header)  # the frames of a loop share one
     scans = CHUNK_SCANS if batch_size is None else batch_size * math.ceil(CHUNK_SCANS / batch_size)
     chunk: list[Source | Failure] = []
     pixels = 0
     for case in cases:
         try:
-            chunk.append(Source(case, header := header_of(case.image)))
+            chunk.append(Source(case, header := read_header(case.image)))
             pixels += math.prod(header.size)
         except FILE_FAULTS as fault:
             chunk.append(Failure(case, str(fault)))

@@ -19,7 +19,7 @@ from fapr_fast.data.drawing import PREDICTED_COLOUR, REFERENCE_COLOUR
 from fapr_fast.data.frames import FILE_FAULTS, Size
 from fapr_fast.data.images import read_header
 from fapr_fast.data.parallel import map_ahead
-from fapr_fast.data.splits import copy_leaks, group_leaks, sharing, twin_leaks
+from fapr_fast.data.splits import copy_leaks, group_leaks, sharing, twin_leaks, unlabelled_test
 from fapr_fast.data.table import spreadsheet_text
 from fapr_fast.files import require_new_folder, staged_folder
 
@@ -65,7 +65,8 @@ def check(
     if out is not None:
         require_new_folder(out)
     cases = read_cases(source, predictions=predictions) if cases is None else list(cases)
-    inspected = map_ahead(_inspect, cases)
+    unlabelled = unlabelled_test(cases)
+    inspected = map_ahead(lambda case: _inspect(case, case.name not in unlabelled), cases)
     findings = list(tqdm(inspected, "check", len(cases), unit="scan", disable=None if progress else True))
     readable = [finding.case for finding in findings if finding.thumbnail is not None]
     thumbnails = [finding.thumbnail for finding in findings if finding.thumbnail is not None]
@@ -81,6 +82,8 @@ def check(
     if {finding.lesion_share for finding in findings} - {None} == {0}:
         problems.append("every mask is empty")
     cautions = [f"{pair} look alike" for pair in twin_leaks(readable, twins)]
+    if unlabelled:
+        cautions.append(f"the {len(unlabelled)} test cases have no masks, so they cannot be scored")
     if inverted := [finding.case.name for finding in findings if (finding.lesion_share or 0) > 0.75]:
         cautions.append(f"masks that cover most of the image may be inverted: {listing(inverted)}")
     if out is not None:
@@ -102,13 +105,13 @@ def _by_kind(faults: list[str]) -> list[str]:
     ]
 
 
-def _inspect(case: Case) -> Finding:
+def _inspect(case: Case, labelled: bool) -> Finding:
     finding = Finding(case)
     try:
         header = read_header(case.image)
         finding = Finding(case, "", header.size, header.encoding, thumbnail=duplicates.thumbnail(load_image(case)))
         finding = finding._replace(mask_encodings=tuple(read_header(mask).encoding for mask in case.masks))
-        finding = finding._replace(lesion_share=float(load_truth(case).numpy().mean()))
+        finding = finding._replace(lesion_share=float(load_truth(case).numpy().mean()) if labelled else None)
         if case.prediction:
             load_prediction(case)
     except FILE_FAULTS as fault:

@@ -23,7 +23,7 @@ from fapr_fast.bases import Base
 from fapr_fast.bases.networks.folder import read_splits
 from fapr_fast.bases.storage import recorded_splits
 from fapr_fast.data import Case, Split, read_cases
-from fapr_fast.data.splits import seen_by_base
+from fapr_fast.data.splits import seen_by_base, unlabelled_test
 from fapr_fast.devices import choose_device
 from fapr_fast.files import require_new_folder, staged_folder
 from fapr_fast.repair.method import Method
@@ -57,6 +57,8 @@ def audit(
     afters = [after] if isinstance(after, str | Path) else list(after or ())
     if isinstance(cases, str | Path):
         source, cases = cases, read_cases(cases, skip=(before, *afters))
+    if split != "test" and (unlabelled := unlabelled_test(cases)):
+        cases = [case for case in cases if case.name not in unlabelled]
     if not cases:
         raise ValueError("there are no cases to audit")
     known = ["split", "group", *dict.fromkeys(name for case in cases for name in case.metadata)]

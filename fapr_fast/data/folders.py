@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -31,6 +32,8 @@ from fapr_fast.data.predictions import is_output, paired_with
 from fapr_fast.data.sampling import Look, looks, one_truth
 
 log = logging.getLogger(__name__)
+
+_UP_TO_PATIENT = re.compile(r".*?(?<![a-z])(patient|subject|sub)[ _-]?\d+", re.IGNORECASE)
 
 
 class Layout(NamedTuple):
@@ -184,16 +187,22 @@ class _Folder:
         split = None if "trainval" in words else split_in(words)
         development = split_in(word for word in words if split_in([word]) != "val") == "train"
         metadata = {"folder": printable("/".join(self.parts(scan.parent)) or ".")} if with_folder else {}
-        return Case("", scan, masks, split, metadata=metadata, development=development)
+        patient = _UP_TO_PATIENT.match(printable("/".join((*self.parts(scan.parent), scan.name))))
+        return Case("", scan, masks, split, patient[0] if patient else "", metadata=metadata, development=development)
 
     def pair(self, masks: Sequence[Path], scans: Sequence[Path]) -> dict[Path, _Pair]:
         if not masks:
             return {}
         names = [(name, path) for path in scans for name in scan_names(self.ids[path], self.words(path.parent))]
         files = [Name(self.ids[path], self.words(path.parent)) for path in masks]
-        pairs = {}
+        pairs, in_folder = {}, defaultdict(list)
+        for scan in scans:
+            in_folder[scan.parent].append(scan)
         for path, file, found in zip(masks, files, owners(files, names), strict=True):
             if not found:
+                # `Segmentation.seg.nrrd` names no scan, so it goes with the only one beside it.
+                if len(beside := in_folder[path.parent]) == 1 and ROLE_WORDS.issuperset(stem_words(file.stem)):
+                    pairs[path] = _Pair(beside, stem_words(file.stem), [])
                 continue
             nearest = list(dict.fromkeys(match.owner for match in found if match.distance == found[0].distance))
             plain = [scan for scan in nearest if set(self.words(scan.parent)) <= ROLE_WORDS.union(file.folder)]

@@ -30,7 +30,7 @@ def parse_label(label: int | str) -> int:
 
 
 def label_text(value: int) -> str:
-    return f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
+    return f"#{value - COLOUR:06x}" if value >= COLOUR else f"{value:g}"
 
 
 def is_binary(values: np.ndarray, high: float) -> bool:

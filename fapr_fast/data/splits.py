@@ -24,12 +24,20 @@ LEAST_TRAINING_GROUPS = 5
 log = logging.getLogger(__name__)
 
 
+def unlabelled_test(cases: Sequence[Case]) -> set[str]:
+    """The names of the test cases, if they ship without masks, as nnU-Net's `imagesTs` do."""
+    test = [case for case in cases if case.split == "test"]
+    withheld = not any(case.masks or case.mends.unmasked_is_normal for case in test)
+    return {case.name for case in test} if withheld and len(test) < len(cases) else set()
+
+
 def _thumbnails(cases: Sequence[Case], with_masks: bool) -> list[np.ndarray]:
     """Reads every case, so that one error can name all the faulty ones."""
+    unlabelled = unlabelled_test(cases)
 
     def read(case: Case) -> np.ndarray | Exception:
         try:
-            if with_masks:
+            if with_masks and case.name not in unlabelled:
                 load_truth(case)
             return duplicates.thumbnail(load_image(case))
         except FILE_FAULTS as fault:

@@ -13,7 +13,7 @@ from scipy.spatial.transform import Rotation
 
 import fapr_fast as fapr
 from fapr_fast.check import check
-from fapr_fast.data import load_image, load_prediction, load_truth, spacing_of
+from fapr_fast.data import load_image, load_prediction, load_truth, require_trainable, spacing_of
 from fapr_fast.predict import predict
 
 SUFFIXES = [".nii", ".nii.gz", ".nrrd"]
@@ -111,17 +111,22 @@ def test_a_converters_spacing_of_one_gives_no_millimetres(write, scans, suffix):
     assert spacing_of(fapr.read_cases(write(f"y{suffix}", placed(scans)))[0]) == pytest.approx((0.3, 0.2))
 
 
-def test_an_nnunet_set_and_its_predictions(write, scans, masks, tmp_path):
+def test_an_nnunet_set_and_its_predictions(write, scans, masks, tmp_path, cli):
     for name in "us_001", "us_002":
         write(f"set/imagesTr/{name}_0000.nii.gz", placed(scans))
         write(f"set/labelsTr/{name}.nii.gz", placed(masks))
         write(f"hard/{name}.nii.gz", placed(masks[::-1]))
         write(f"soft/{name}.nii.gz", placed(masks))
         np.savez(tmp_path / f"soft/{name}.npz", probabilities=np.stack([1 - 0.75 * masks, 0.75 * masks]))
+    write("set/imagesTs/us_003_0000.nii.gz", placed(scans[:, ::-1].copy()))
     (tmp_path / "set/dataset.json").write_text(json.dumps({"labels": {"background": 0, "lesion": 1}}))
     assert not check(tmp_path / "set", predictions=tmp_path / "hard").problems
+    status, said = cli("audit", tmp_path / "set", "--before", tmp_path / "soft", "--out", tmp_path / "audit")
+    assert status == 0, said
     for folder, expected in ("hard", masks[::-1]), ("soft", 0.75 * masks):
         cases = fapr.read_cases(tmp_path / "set", predictions=tmp_path / folder)
+        require_trainable(cases)
+        cases = [case for case in cases if case.split != "test"]
         assert [case.group for case in cases] == ["us_001_0000"] * 4 + ["us_002_0000"] * 4
         assert np.array_equal(stack(load_truth, cases[4:]), masks)
         assert np.array_equal(stack(load_prediction, cases[4:]), expected)
@@ -172,6 +177,20 @@ def test_slicers_cropped_and_empty_segmentations(write, save, scans, masks, tmp_
     write("normal.nrrd", placed(scans[:1]))
     write("normal.seg.nrrd", sitk.Image(1, 1, 1, sitk.sitkUInt8), **segments((0, 1)))
     assert np.array_equal(stack(load_truth, fapr.read_cases(tmp_path)), masks[[0, 1, 0, 1, 0, 0]])
+
+
+def test_a_folder_for_each_patient(write, scans, masks, tmp_path):
+    """As 3D Slicer saves a scene, and as CAMUS ships."""
+    for number in 1, 2:
+        write(f"slicer/case{number}/{number + 4} Unnamed Series.nrrd", placed(scans[number]))
+        write(f"slicer/case{number}/Segmentation.seg.nrrd", placed(masks[number]))
+        for view in "2CH_ED", "4CH_ES":
+            write(f"camus/patient000{number}/patient000{number}_{view}.nii.gz", placed(np.float32(scans[number])))
+            write(f"camus/patient000{number}/patient000{number}_{view}_gt.nii.gz", placed(np.float32(masks[number])))
+    assert np.array_equal(stack(load_truth, fapr.read_cases(tmp_path / "slicer")), masks[1:3])
+    cases = fapr.read_cases(tmp_path / "camus")
+    assert np.array_equal(stack(load_truth, cases), masks[[1, 1, 2, 2]])
+    assert [case.group for case in cases] == ["patient0001", "patient0001", "patient0002", "patient0002"]
 
 
 def test_overlapping_segments_are_named_and_picked(write, scans, masks, tmp_path):

@@ -41,6 +41,9 @@ def add_writing_options(parser: argparse.ArgumentParser) -> None:
         help="leave out review.html, which holds pictures of the scans",
     )
     parser.add_argument("--one-file", action="store_true", help="write each loop's masks as the pages of one TIFF")
+    parser.add_argument(
+        "--each-frame", dest="steady", action="store_false", help="repair a loop's frames without regard to each other"
+    )
     speed = parser.add_argument_group("speed")
     speed.add_argument(
         "--precision", choices=("auto", "fp32"), default="auto", help="fp32 never uses the faster low precision"
@@ -66,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
 def write_masks(model: Any, cases: Any, args: argparse.Namespace, **options: Any) -> int:
     from fapr_fast.predict import predict
 
-    shared = "split", "probabilities", "overlays", "review", "one_file", "batch_size"
+    shared = "split", "probabilities", "overlays", "review", "one_file", "steady", "batch_size"
     options |= {name: getattr(args, name) for name in shared}
     summary = predict(model, cases, args.out, progress=True, **options)
     print(summary)

@@ -22,6 +22,7 @@ from fapr_fast.predict.pipeline import pipeline
 from fapr_fast.predict.review import PAGE, Review
 from fapr_fast.predict.scans import chunks, read, segment
 from fapr_fast.predict.stacks import Stacks, stacked_cases
+from fapr_fast.predict.steady import Steadier
 from fapr_fast.predict.summary import Stage, Summary, open_table, table_row
 from fapr_fast.repair.method import Method
 
@@ -43,6 +44,7 @@ def predict(
     overlays: bool = False,
     review: bool = True,
     one_file: bool = False,
+    steady: bool = True,
     precision: str = "auto",
     route: str = "auto",
     device: torch.device | str = "auto",
@@ -53,6 +55,7 @@ def predict(
 
     `model` is a model or a run folder. `stage` overrides the verdict of `fit` on whose masks to write.
     A NIfTI or NRRD scan gets its mask in its own format. With `one_file`, any other loop gets one TIFF.
+    `steady` lets the frames of a loop that show the same tissue vote on each other's repaired masks.
     A scan that cannot be read is logged and listed in the summary, and the rest are finished.
     """
     if stage not in (None, "base", "repaired"):
@@ -81,10 +84,12 @@ def predict(
         folder = stack.enter_context(staged_folder(out))
         table, page = stack.enter_context(open_table(folder)), Review(len(cases)) if review else None
         stacked, stacks = stacked_cases(cases, one_file), stack.enter_context(Stacks(folder))
+        repaired, steadier = summary.stage == "repaired", Steadier()
+        segmented = partial(segment, model=model, repaired=repaired, batch_size=batch_size)
         findings = pipeline(
             chunks(cases, batch_size),
             partial(read, base=model.base, keeps_image=overlays),
-            partial(segment, model=model, repaired=summary.stage == "repaired", batch_size=batch_size),
+            (lambda scans: steadier(segmented(scans))) if steady and repaired else segmented,
             Writer(folder, probabilities, page, stacked),
             overlap=not model.like.is_cpu,
         )

@@ -24,6 +24,8 @@ def pipeline(
 ) -> Generator[Written, None, None]:
     """`read` and `write` run on several threads, and `compute` on the caller's. The results keep their order.
 
+    `compute` may hold some results back until it is given nothing.
+
     A model on the CPU stalls whenever one of its threads loses its core, so unless `overlap`, it takes turns with them.
     """
     threads = torch.get_num_threads()
@@ -31,7 +33,7 @@ def pipeline(
     ready: list[Read] = []
     computed: list[Computed] = []
     try:
-        for chunk in chain(chunks, [(), ()]):
+        for chunk in chain(chunks, [(), (), ()]):
             writing, reading = [pool.submit(write, item) for item in computed], [pool.submit(read, i) for i in chunk]
             if not overlap:
                 wait(writing)

@@ -1,11 +1,21 @@
 """What a method makes of a batch of scans."""
 
+from contextlib import suppress
 from enum import IntEnum
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+Kind = TypeVar("Kind", bound=type)
+
+
+def exportable(kind: Kind) -> Kind:
+    """`torch.export.save` needs a name for a named tuple, and has no public way to take one."""
+    with suppress(AttributeError):
+        torch.utils._pytree._register_namedtuple(kind, serialized_type_name=f"fapr_fast.{kind.__name__}")
+    return kind
 
 
 class Flag(IntEnum):
@@ -38,6 +48,7 @@ class Refined(NamedTuple):
         return torch.where(self.rolled_back.view(-1, 1, 1, 1), self.states[0], self.states[-1])
 
 
+@exportable
 class Result(NamedTuple):
     mask: Tensor  # (N, 1, H, W) bool, at the input's size
     probability: Tensor  # likewise

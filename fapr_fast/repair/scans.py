@@ -57,6 +57,9 @@ def resize(maps: Tensor, size: tuple[int, ...] | None) -> Tensor:
     """Resample maps in [0, 1] bilinearly, with antialiasing where they shrink. None keeps their size."""
     if size is not None and torch.compiler.is_exporting():
         return _resize_by_products(maps, size)
+    if size is not None and torch.jit.is_tracing() and not torch.onnx.is_in_onnx_export():
+        # A trace keeps no branch on sizes. Where maps grow, antialiasing changes nothing.
+        return F.interpolate(maps.float(), size, mode="bilinear", antialias=True).clamp(0, 1).to(maps.dtype)
     if size is None or maps.shape[2:] == size:
         return maps
     return resample(maps.to(torch.promote_types(maps.dtype, torch.float32)), size, (0, 1)).to(maps.dtype)

@@ -276,6 +276,30 @@ def test_only_the_unsure_scans_are_read_whatever_their_batch(half_routed):
     assert full.routed.all() and len(result.states) == 4 and len(result.steps) == 1 + len(model.step_names())
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_and_vmap_route_as_the_model_does(half_routed):
+    model, images = half_routed
+    model.precision = "fp32"
+
+    def repaired(images):
+        return model(images).probability
+
+    # An example at the working size, of which no scan is read, shows the tracer the fewest steps.
+    traced = torch.jit.trace(repaired, images[~model(images).routed], check_trace=False)
+    for scans in images, torch.nn.functional.interpolate(images, (45, 38), mode="bilinear"):
+        for result in traced(scans), torch.func.vmap(repaired)(scans[:, None])[:, 0]:
+            torch.testing.assert_close(result, repaired(scans), atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_torch_export_saves_a_model_that_routes(half_routed, tmp_path):
+    model, images = half_routed
+    model.precision = "fp32"
+    torch.export.save(torch.export.export(model, (images.flip(0),)), tmp_path / "model.pt2")
+    result = torch.export.load(tmp_path / "model.pt2").module()(images)
+    torch.testing.assert_close(result.probability, model(images).probability, atol=1e-4, rtol=0)
+
+
 def test_binary_masks_are_always_read(toy, half_routed, monkeypatch):
     model, images = half_routed
     saved = fapr.FAPR(PredictionsBase(32, (8, 8, 8)), reader=toy.TINY_READER).eval()

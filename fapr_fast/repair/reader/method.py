@@ -94,7 +94,9 @@ class SecondReader(Method):
             routed = self.consensus.is_unsure(sureness)
             states, none = (output.probability,) * (1 + len(self.step_names())), torch.zeros_like(routed)
             unread = Refined(states, None, none, flag=torch.zeros_like(routed, dtype=torch.uint8))
-            refined = on_rows(routed, self.consensus, (images, output), unread)
+            # A trace reads every scan, unless `force_route` has ruled that out for a count of the FLOPs.
+            skips = torch.jit.is_tracing() and self.consensus.read_below == 0
+            refined = unread if skips else on_rows(routed, self.consensus, (images, output), unread)
             return refined._replace(routed=routed, base_sureness=sureness)
 
     def force_route(self, taken: bool) -> None:

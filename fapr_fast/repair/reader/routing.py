@@ -1,12 +1,15 @@
 """Running a costly module on some of a batch's scans."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
+from torch.func import debug_unwrap, functional_call
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from fapr_fast.ops.backends import values_are_hidden
 
 Rows = TypeVar("Rows")  # nested tuples, whose tensors have a row for each scan
 
@@ -15,10 +18,17 @@ def on_rows(chosen: Tensor, module: nn.Module, inputs: tuple[Any, ...], otherwis
     """`module(*inputs)` in the rows that are `chosen`, (N,) bool, and `otherwise` in the rest, which cost nothing."""
     if torch.compiler.is_exporting():
         return _as_branch(chosen, module, inputs, otherwise)
+    # A trace would keep its example's branch, and vmap cannot have a batch whose size depends on values.
+    if torch.jit.is_tracing() or (values_are_hidden() and debug_unwrap(chosen).dim() > 1):
+        return tree_map(partial(_either, chosen), module(*inputs), otherwise)
     rows = chosen.nonzero()[:, 0]
     if len(rows) == 0:
         return otherwise
     return module(*inputs) if len(rows) == len(chosen) else _merged(rows, module, inputs, otherwise)
+
+
+def _either(chosen: Tensor, first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return None if first is None or second is None else first.where(chosen.view(-1, *[1] * (first.dim() - 1)), second)
 
 
 def _merged(rows: Tensor, work: Callable[..., Rows], inputs: tuple[Any, ...], otherwise: Rows) -> Rows:
@@ -34,15 +44,15 @@ def _as_branch(chosen: Tensor, module: nn.Module, inputs: tuple[Any, ...], other
     """
     given = chosen, dict(module.named_parameters()) | dict(module.named_buffers()), inputs, otherwise
 
-    def some(*tensors: Tensor) -> list[Tensor]:
+    def some(*tensors: Tensor) -> tuple[Tensor, ...]:
         chosen, state, inputs, otherwise = _filled(given, tensors)
         rows = chosen.nonzero()[:, 0]
         torch._check(rows.shape[0] > 0)
         merged = _merged(rows, lambda *parts: functional_call(module, state, parts), inputs, otherwise)
-        return [tensor.flatten() for tensor in _tensors(merged)]
+        return tuple(tensor.flatten() for tensor in _tensors(merged))
 
-    def none(*tensors: Tensor) -> list[Tensor]:
-        return [tensor.flatten().clone() for tensor in _tensors(_filled(given, tensors)[-1])]
+    def none(*tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensor.flatten().clone() for tensor in _tensors(_filled(given, tensors)[-1]))
 
     flat = torch.ops.higher_order.cond(chosen.any(), some, none, tuple(tensor.clone() for tensor in _tensors(given)))
     return _filled(otherwise, [result.view_as(like) for result, like in zip(flat, _tensors(otherwise), strict=True)])

@@ -1,7 +1,6 @@
 """Three gated specialists, each working on the mask that the last one left."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from fapr_fast.ops.checks import check_count
 from fapr_fast.ops.decode import decode
 from fapr_fast.ops.moments import moments
 from fapr_fast.ops.stage import StageMaps
+from fapr_fast.repair.result import exportable
 from fapr_fast.repair.specialists.architecture import Architecture, resolve
 from fapr_fast.repair.specialists.compiled import Compiled, Method
 from fapr_fast.repair.specialists.inputs import check_shapes, with_checked_values
@@ -31,15 +31,12 @@ class Step(NamedTuple):
     route_logit: Tensor | None  # (N,), from the tail router
 
 
+@exportable
 class RepairResult(NamedTuple):
     probability: Tensor
     states: tuple[Tensor, ...]  # M0 to M3
     gates: tuple[Tensor, ...]  # sample gate times pixel gate, for each of the three stages
     steps: tuple[Step | None, ...]  # None for a stage that did not run
-
-
-with suppress(AttributeError):  # `torch.export.save` needs a name for it, and has no public way to take one
-    torch.utils._pytree._register_namedtuple(RepairResult, serialized_type_name="fapr_fast.RepairResult")
 
 
 class Outcome(NamedTuple):

@@ -15,6 +15,7 @@ from fapr_fast import bases, data, metrics
 from fapr_fast.cost.worker import time_calls
 from fapr_fast.files import staged_folder
 from fapr_fast.ops.backends import reference
+from fapr_fast.ops.built import LACKS_EXTENSION
 from fapr_fast.predict import predict
 from fapr_fast.predict.review import PAGE
 from fapr_fast.repair.specialists.method import Specialists
@@ -46,12 +47,13 @@ class Outcome:
 
     def __str__(self) -> str:
         rows = [*zip(STAGES, self.stage_dice, strict=True), ("after rollback", self.dice)]
+        speed = f"{self.plain_ms / self.fused_ms:.1f}x ({self.plain_ms:.2f} -> {self.fused_ms:.2f} ms, {self.timed_on})"
+        speed = "none without the C++ code" if LACKS_EXTENSION else speed
         return "\n".join(
             [
                 f"\nDice on {self.cases} held-out synthetic phantoms (not real scans), from a briefly trained base:",
                 *(f"  {name:20}{100 * dice:5.1f}" for name, dice in rows),
-                f"Speed-up of the repair over plain eager PyTorch: {self.plain_ms / self.fused_ms:.1f}x "
-                f"({self.plain_ms:.2f} -> {self.fused_ms:.2f} ms, {self.timed_on})",
+                f"Speed-up of the repair over plain eager PyTorch: {speed}",
                 f"Picture: {self.folder / PICTURE}",
                 f"Try next: fapr predict {self.folder / 'run'} {self.folder / 'phantoms/cases.csv'} --out repaired",
                 f"Open this page, which shows the least trusted masks first: {self.folder / MASKS / PAGE}",

@@ -64,8 +64,7 @@ def describe_run(folder: str) -> list[str]:
         used = "low on this CPU" if native.HAS_LOW_PRECISION else "FP32 here, and low on a CPU that has it"
         agreement = f"in low precision, validation masks agreed with FP32's at Dice {100 * report.agreement:.2f}"
         precision = f"{used if report.faithful else 'FP32'} ({agreement})"
-    missed = f", and {report.miss_rate:.0%} to its miss stage" if report.miss_rate else ""
-    routed = f"{report.routed_rate:.0%} of the {report.cases} validation scans went to the repair{missed}"
+    routed = f"{report.routed_rate:.0%} of the {report.cases} validation scans went to the repair"
     return [f"Run's precision: {precision}", f"Run's routed share: {routed}"]
 
 

@@ -20,6 +20,7 @@ EXTRA_OF = {
     "onnxscript": "export",
     "openvino": "openvino",
     "pandas": "audit",
+    "psutil": "cost",
     "pydicom": "dicom",
     "segmentation_models_pytorch": "models",
     "tabulate": "cost",

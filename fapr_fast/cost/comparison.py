@@ -3,6 +3,7 @@
 import copy
 import importlib.metadata
 import math
+import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -158,5 +159,6 @@ def _describe(device: str) -> str:
         return torch.cuda.get_device_name(device)
     if device != "cpu":
         raise ValueError(f"there is no device {device!r} to measure on: choose cpu or, with a GPU, cuda")
-    name = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t :")
+    facts = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
+    name = facts.partition("model name")[2].partition("\n")[0].strip("\t :") or platform.processor()
     return f"{name or 'CPU'}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import json
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from fapr_fast.cost.footprint import TF32_SWITCHES, Footprint, Latency, Memory
+from fapr_fast.extras import require
 from fapr_fast.ops.backends import reference
 
 
@@ -38,6 +40,28 @@ class HostMeter:
     @staticmethod
     def _status(field: str) -> int:
         return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+
+
+class SamplingMeter(HostMeter):
+    """Other systems cannot restart their peak, so a thread watches the resident memory. It may miss a brief peak."""
+
+    def __init__(self) -> None:
+        self.process, self.most, self.watching = require("psutil").Process(), 0, True
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def settle(self) -> int:
+        gc.collect()
+        self.most = resting = self.process.memory_info().rss
+        return resting
+
+    def peak(self) -> int:
+        return self.most
+
+    def _watch(self) -> None:
+        while self.watching:
+            resident = self.process.memory_info().rss
+            self.most = max(self.most, resident)
+            time.sleep(0.002)
 
 
 class CudaMeter:
@@ -80,7 +104,7 @@ def run(
         switch.fp32_precision = precision
     weights = [*module.eval().parameters(), *module.buffers()]
     gpus = [leaf.device for leaf in tree_leaves((inputs, weights)) if isinstance(leaf, Tensor) and leaf.is_cuda]
-    meter = CudaMeter(gpus[0]) if gpus else HostMeter()
+    meter = CudaMeter(gpus[0]) if gpus else HostMeter() if sys.platform == "linux" else SamplingMeter()
     if mode == "compiled":
         module.compile()
     with reference() if mode == "plain" else nullcontext():

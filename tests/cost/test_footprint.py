@@ -1,4 +1,5 @@
 import mmap
+import time
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import fapr_fast as fapr
 from fapr_fast.bases import UKAN
 from fapr_fast.cli import main
 from fapr_fast.cost import count_executed, measure, measure_footprint
+from fapr_fast.cost.worker import SamplingMeter
 
 MB = 2**20
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -30,6 +32,21 @@ class Net(nn.Sequential):
 def base():
     return fapr.attach(Net(), size=32)
 """
+
+
+def test_without_linuxs_accounts_a_peak_is_sampled():
+    pytest.importorskip("psutil")
+    meter = SamplingMeter()
+    resting = meter.settle()
+    with mmap.mmap(-1, 120 * MB) as scratch:
+        scratch[:: mmap.PAGESIZE] = b"x" * (120 * MB // mmap.PAGESIZE)
+        for _ in range(1000):  # however busy the machine is
+            if meter.peak() > resting + 110 * MB:
+                break
+            time.sleep(0.01)
+    meter.watching = False
+    assert meter.peak() - resting == pytest.approx(120 * MB, abs=10 * MB)
+    assert meter.settle() < resting + 10 * MB
 
 
 def test_peak_memory_includes_buffers_that_torch_never_sees():

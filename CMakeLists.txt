@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 # Microsoft's compiler lacks the vector types, and GCC misaligns them there. pip brings Zig, which holds a Clang.
-if(CMAKE_HOST_WIN32)
-  set(CMAKE_CXX_COMPILER python-zig c++ -mcpu=baseline)
+if(CMAKE_HOST_WIN32 OR CMAKE_SYSTEM_NAME STREQUAL "Windows")
+  set(CMAKE_CXX_COMPILER python-zig c++ -target native-windows-gnu -mcpu=baseline)
 endif()
 project(fapr_fast LANGUAGES CXX)
 

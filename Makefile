@@ -5,7 +5,7 @@ PIP_ARGS ?=
 PYTEST_ARGS ?= -n auto --maxprocesses 4
 
 BIN := $(VENV)/bin
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.cmake csrc/*/*)
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
 export PATH := $(if $(filter /%,$(BIN)),,$(CURDIR)/)$(BIN):$(PATH)
 
 .PHONY: demo test lint benchmark install
@@ -36,9 +36,9 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 	touch "$@"
 
 $(VENV)/.installed-test: $(BUILD_INPUTS) | $(BIN)/pip
-	"$(BIN)/pip" install $(PIP_ARGS) --editable ".[test]"
+	FAPR_REQUIRE_BUILD=1 "$(BIN)/pip" install $(PIP_ARGS) --editable ".[test]"
 	touch "$(VENV)/.installed" "$@"
 
 $(VENV)/.installed-benchmark: $(BUILD_INPUTS) | $(BIN)/pip
-	"$(BIN)/pip" install $(PIP_ARGS) --editable ".[benchmark]"
+	FAPR_REQUIRE_BUILD=1 "$(BIN)/pip" install $(PIP_ARGS) --editable ".[benchmark]"
 	touch "$(VENV)/.installed" "$(VENV)/.installed-test" "$@"

@@ -4,14 +4,18 @@ There is one build: CMakeLists.txt, as pyproject.toml describes it. pip runs it,
 """
 
 import importlib.util
+import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
 from setuptools import Extension, find_namespace_packages, setup
 from setuptools.command.build_ext import build_ext
+
+TOOLS = ["scikit_build_core", "pybind11", *["ziglang"] * (sys.platform == "win32")]
 
 
 class BuildWithCMake(build_ext):
@@ -20,12 +24,13 @@ class BuildWithCMake(build_ext):
         package = Path(root if self.inplace else self.build_lib, "fapr_fast")
         package.mkdir(parents=True, exist_ok=True)
         # With the build tools at hand, nothing is downloaded.
-        has_tools = all(map(importlib.util.find_spec, ("scikit_build_core", "pybind11")))
+        has_tools = all(map(importlib.util.find_spec, TOOLS))
         with tempfile.TemporaryDirectory() as site:
             options = ["--no-deps", "--target", site, *["--no-build-isolation"] * has_tools]
-            if subprocess.call([sys.executable, "-m", "pip", "install", *options, root]):
+            command = [sys.executable, "-m", "pip", "install", *options, root]
+            if subprocess.call(command, env=os.environ | {"FAPR_REQUIRE_BUILD": "1"}):
                 sys.exit("the build failed: its output is above")
-            for module in Path(site).glob("fapr_fast/*.so"):
+            for module in Path(site).glob(f"fapr_fast/*{sysconfig.get_config_var('EXT_SUFFIX')}"):
                 (package / module.name).unlink(missing_ok=True)  # overwriting it would crash a process that uses it
                 print("built", shutil.copy(module, package))
 

@@ -4,7 +4,7 @@ include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" x86)  # of the target, which under Rosetta is not the machine
 # Generic tuning splits unaligned 256-bit loads in two.
 set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
-set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq)
+set(avx512 ${avx2} -mavx512f -mavx512vl -mavx512bw -mavx512dq $<$<PLATFORM_ID:Windows>:-mevex512>)  # Zig asks for it
 
 function(add_build name flags)
   pybind11_add_module(${name} NO_EXTRAS ${ARGN})

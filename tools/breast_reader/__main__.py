@@ -18,8 +18,8 @@ from tools.breast_reader.teaching import teach
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "results" / "ready.json"
 # How often each data set's lesions come in an epoch, and each epoch's side. The second stage goes on from the first.
-LEFT_OUT = {"busi": 2, "thyroid": 1}, (140, 140, 140, 140, 168, 168, 168, 224, 224)
-SHIPPED = {"busi": 2, "breast": 3, "thyroid": 1}, (140, 140, 168, 168, 168, 196, 224, 224)
+LEFT_OUT = {"busi": 2, "thyroid": 1}, (140, 140, 140, 168, 196)
+SHIPPED = {"busi": 1, "breast": 3, "thyroid": 0.3}, (140, 140, 140, 168, 196)
 # The rival is a second U-Net by the base's own recipe.
 RIVAL = {"epochs": 26, "warmup": 0.3, "weight_decay": 0.01, "decoupled_decay": True, "precision": "bf16"}
 

@@ -80,7 +80,7 @@ class Teaching(Task):
         return [weight for name, weight in self.named_parameters() if not name.startswith("reader.encoder.")]
 
 
-def teach(data: Path, out: Path, repeats: Mapping[str, int], sides: tuple[int, ...], start: Path | None) -> None:
+def teach(data: Path, out: Path, repeats: Mapping[str, float], sides: tuple[int, ...], start: Path | None) -> None:
     """An epoch for each of `sides`, in which each data set's training lesions come `repeats` times. It resumes."""
     checkpoint = Checkpoint(out, WEIGHTS, resume=True)
     if checkpoint.finished:
@@ -102,10 +102,15 @@ def teach(data: Path, out: Path, repeats: Mapping[str, int], sides: tuple[int, .
         dataset.val = [index for index in dataset.val if dataset.has_lesion[index]]
         sources = [case.metadata["source"] for case in dataset.cases]
         task.is_thyroid = [source == "thyroid" for source in sources]
-        examples = [i for i in dataset.train for _ in range(repeats[sources[i]] if dataset.has_lesion[i] else 1)]
+        examples = [i for i in dataset.train for _ in range(_count(i, repeats[sources[i]], dataset.has_lesion[i]))]
         identity = {**asdict(session.recipe), "sides": sides, "cases": dataset.digest.hexdigest()}
         checkpoint.begin(identity, session.recipe)
         history = Loop(task, dataset, examples, checkpoint).run()
         with checkpoint.publishing() as folder:
             write_tensors(task.state_dict(), folder / WEIGHTS)
             write_history(history, folder)
+
+
+def _count(index: int, repeats: float, has_lesion: bool) -> int:
+    """How often a scan comes in an epoch. A fraction picks evenly spaced scans."""
+    return int((index + 1) * repeats) - int(index * repeats) if has_lesion else 1

@@ -13,7 +13,7 @@ from fapr_fast.ops.frozen.crowding import uncrowded
 from fapr_fast.ops.frozen.native import HAS_LOW_PRECISION, takes
 from fapr_fast.ops.precision import low_precision
 from fapr_fast.repair.calibration import Calibration
-from fapr_fast.repair.confidence import PIXELS, soft_dice
+from fapr_fast.repair.confidence import is_drawn
 from fapr_fast.repair.result import Flag, Refined, Result
 from fapr_fast.repair.scans import carry_over, check_scans, in_unit_range, is_blank, resize
 
@@ -130,16 +130,15 @@ class Method(nn.Module):
         rolled_back = flagged if refined.rolled_back is None else flagged | refined.rolled_back
         rolled_back = rolled_back if self.accepted else ~none
         chosen = refined._replace(rolled_back=rolled_back).chosen()
-        sureness = soft_dice(chosen) if chosen is not prior or refined.base_sureness is None else refined.base_sureness
         probability = resize(chosen, size)
         if prediction is not None:
             probability = carry_over(prediction, resize(prior, size), probability).clamp(0, 1)
         return Result(
             mask=probability >= MASK_THRESHOLD,
             probability=probability,
-            confidence=self.calibration.confidence(chosen, sureness).masked_fill(flagged, 0),
+            confidence=self.calibration.confidence(chosen).masked_fill(flagged, 0),
             routed=~none if refined.routed is None else refined.routed,
-            cleared=none if chosen is prior else (prior.amax(PIXELS) >= MASK_THRESHOLD) & (sureness == 0),
+            cleared=none if chosen is prior else is_drawn(prior) & ~is_drawn(chosen),
             missed=none if refined.missed is None else refined.missed,
             rolled_back=rolled_back if repaired else none,
             flag=flag,

@@ -39,7 +39,6 @@ class Refined(NamedTuple):
     rolled_back: Tensor | None = None  # no scan
     routed: Tensor | None = None  # every scan
     flag: Tensor | None = None  # Flag.NONE
-    base_sureness: Tensor | None = None  # the soft Dice of the base's map, from a method that has it at hand
 
     def chosen(self) -> Tensor:
         """The last state, or the first for the scans that are rolled back."""

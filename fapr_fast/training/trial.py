@@ -9,7 +9,7 @@ from torch import Tensor
 from fapr_fast import metrics
 from fapr_fast.bases.runtimes import offers_bf16
 from fapr_fast.ops.frozen.native import HAS_LOW_PRECISION
-from fapr_fast.repair.confidence import WEIGHTS, evidence, soft_dice
+from fapr_fast.repair.confidence import WEIGHTS, evidence
 from fapr_fast.repair.method import Method
 from fapr_fast.repair.result import Result
 from fapr_fast.training.dataset import Dataset, dice_of
@@ -71,7 +71,7 @@ def run_trial(model: Method, dataset: Dataset, tries_low_precision: bool) -> tup
 def _rows(result: Result, exact: Result, truth: Tensor, basis: Tensor) -> Trial:
     flagged, final = result.flag.bool().cpu(), dice_of(result.probability, truth)
     scores = final.where(flagged, dice_of(result.steps[-1], truth)), final, metrics.dice(result.mask, exact.mask)
-    evidences = (evidence(maps, soft_dice(maps), basis) for maps in (result.probability, result.steps[0]))
+    evidences = (evidence(maps, basis) for maps in (result.probability, result.steps[0]))
     decisions = result.missed, result.rolled_back, result.routed, result.cleared, flagged
     return Trial(*(column.cpu() for column in (*scores, *decisions, *evidences)))
 

@@ -33,13 +33,21 @@ def test_the_quick_mask_is_exact_beside_the_threshold():
 
 
 def test_the_evidence_of_one_disc_of_two_and_of_none():
-    maps = 0.8 * torch.cat([discs(96), discs(24, 104), 0 * discs(64)])
-    one, two, none = evidence(maps, soft_dice(maps), monomials()).tolist()
-    sure = -math.log(1.01 - 1.6 / 1.8)
-    assert one == pytest.approx([1, 0, sure, -math.log(0.05), 0.25], rel=0.03)
+    fringed = 0.6 * discs(96) + 0.35 * discs(96, radius=15)
+    one, two, none = evidence(torch.cat([fringed, discs(24, 104), 0 * discs(64)]), monomials()).tolist()
+    area = math.pi * 20**2 / 128**2
+    stability, bulk = -math.log(1.01 - (15 / 20) ** 2), 0.67 * math.log(area) - math.log(0.05)
+    assert one == pytest.approx([1, 0, stability, bulk, 0.25], rel=0.05)
     filled = 2 * 20**2 / (4 * math.sqrt((100 + 40**2) * 100))  # two discs' area over that of their ellipse
-    assert two == pytest.approx([1, 0, sure, -math.log(1.05 - filled), 0], abs=0.03)
+    binary, bulk = -math.log(1.01 - 0.7), 0.67 * math.log(2 * area) - math.log(1.05 - filled)
+    assert two == pytest.approx([1, 0, binary, bulk, 0], abs=0.03)
     assert none == pytest.approx([0, 1, 0, 0, 0], abs=0.01)
+
+
+def test_a_speck_between_the_points_of_the_grid_is_not_taken_for_an_empty_mask():
+    speck = torch.zeros(1, 1, 256, 256)
+    speck[..., 101, 101] = 0.6
+    assert evidence(speck, monomials())[0, :2].tolist() == [1, 0]
 
 
 def test_many_cases_move_the_weights_to_the_truth_and_none_leave_them():

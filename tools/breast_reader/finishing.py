@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fapr_fast import readers, runs
 from fapr_fast.bases import PredictionsBase
-from fapr_fast.repair.confidence import evidence, soft_dice
+from fapr_fast.repair.confidence import evidence
 from fapr_fast.repair.reader.method import SecondReader
 from fapr_fast.repair.reader.packing import pack
 from fapr_fast.training.reader.task import affordable_presence
@@ -69,7 +69,7 @@ def _confidence(model: SecondReader, data: Path) -> Tensor:
         probability = probabilities(data / BASES["busi"], scans.images)
         for prediction in (probability, probability.round()):
             maps, flag = repaired(model, scans.images, prediction, "probability", "flag")
-            found.append(evidence(maps, soft_dice(maps), model.calibration.basis)[flag == 0])
+            found.append(evidence(maps, model.calibration.basis)[flag == 0])
             dice.append(scans.dice(maps >= 0.5)[flag == 0])
     return fitted_weights(torch.cat(found), torch.cat(dice))
 

@@ -90,14 +90,13 @@ class SecondReader(Method):
         with torch.set_grad_enabled(torch.is_grad_enabled() and (self.training or images.requires_grad)):
             if self.route == "all" or self.optional_route is None:
                 return self.consensus(images, output)
-            sureness = soft_dice(output.probability)
-            routed = self.consensus.is_unsure(sureness)
+            routed = self.consensus.is_unsure(soft_dice(output.probability))
             states, none = (output.probability,) * (1 + len(self.step_names())), torch.zeros_like(routed)
             unread = Refined(states, None, none, flag=torch.zeros_like(routed, dtype=torch.uint8))
             # A trace reads every scan, unless `force_route` has ruled that out for a count of the FLOPs.
             skips = torch.jit.is_tracing() and self.consensus.read_below == 0
             refined = unread if skips else on_rows(routed, self.consensus, (images, output), unread)
-            return refined._replace(routed=routed, base_sureness=sureness)
+            return refined._replace(routed=routed)
 
     def force_route(self, taken: bool) -> None:
         self.consensus.read_below.fill_(READ_ALL if taken else 0)

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from fapr_fast.bases.base import Base, BaseOutput
 from fapr_fast.bases.preprocessing import with_channels
-from fapr_fast.metrics import MASK_THRESHOLD
-from fapr_fast.repair.confidence import PIXELS, mask_of
+from fapr_fast.repair.confidence import PIXELS, is_drawn, mask_of
 from fapr_fast.repair.reader.network import ReaderSize
 from fapr_fast.repair.reader.vote import SAVED_LOGIT_LIMIT, Consensus, Opinions
 from fapr_fast.repair.result import Flag, Refined
@@ -64,7 +63,7 @@ def weighed(output: BaseOutput, reader: Tensor, presence: Tensor) -> tuple[Tenso
     support = resize((output.logits.float() / (2 * SAVED_LOGIT_LIMIT) + 0.5).clamp(0, 1), reader.shape[2:])
     # At a new hospital the reader is often faint in the right place, so it is raised if either expects a lesion.
     # If neither does, it may not draw one.
-    expected = (output.probability.amax(PIXELS) >= MASK_THRESHOLD) | (presence > 0)
+    expected = is_drawn(output.probability) | (presence > 0)
     raised = reader + (LEAST_PEAK - reader.amax(PIXELS, keepdim=True)).clamp(min=0)
     reader = raised.where(expected.view(-1, 1, 1, 1), FAINT_VOTE)
     # A base that nearly agrees with the reader is probably good, and then its outline is the finer one.

@@ -3,14 +3,13 @@
 import math
 import random
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFilter
 from sklearn.datasets import load_sample_image
 from torch import Tensor
 
-from tools.breast_reader.scanners import lettering, resized
+from tools.breast_reader.scanners import as_tensor, lettering, resized
 
 
 def poor_copy(picture: Tensor, draw: random.Random) -> Tensor:
@@ -43,7 +42,7 @@ def _part_of_a_photograph(side: int, draw: random.Random) -> Tensor:
     across, down = (draw.randint(length // 4, length) for length in photograph.size)
     left, top = draw.randint(0, photograph.width - across), draw.randint(0, photograph.height - down)
     part = photograph.resize((side, side), box=(left, top, left + across, top + down)).rotate(90 * draw.randrange(4))
-    return (torch.from_numpy(np.array(part))[None] / 255) ** math.exp(draw.uniform(-0.5, 0.8))
+    return as_tensor(part)[None] ** math.exp(draw.uniform(-0.5, 0.8))
 
 
 def _shapes(side: int, draw: random.Random) -> Tensor:
@@ -59,7 +58,7 @@ def _shapes(side: int, draw: random.Random) -> Tensor:
         )
         paint(place, shade)
     page = page.filter(ImageFilter.GaussianBlur(draw.choice((0, 0, 1, 4)))).reduce(2)
-    return torch.from_numpy(np.array(page))[None] / 255
+    return as_tensor(page)[None]
 
 
 def _clouds(side: int, draw: random.Random) -> Tensor:

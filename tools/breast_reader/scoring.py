@@ -4,21 +4,24 @@ import random
 from pathlib import Path
 from typing import Any
 
+import skimage.data
 import torch
 import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-from fapr_fast import data, metrics
+from fapr_fast import metrics
+from fapr_fast.bases.preprocessing import with_channels
+from fapr_fast.metrics import HARD_DICE
 from fapr_fast.repair.reader.method import SecondReader
 from fapr_fast.repair.reader.vote import MODEL_LOGIT_LIMIT, SAVED_LOGIT_LIMIT, Consensus, Opinions
 from fapr_fast.repair.scans import resize
 from fapr_fast.training.trial import LEAST_AGREEMENT, MOST_SHIFT
-from tools.breast_reader.scanners import picture_in
+from tools.breast_reader.scanners import as_elsewhere, picture_in, without_screen
 from tools.breast_reader.sets import BASES, Scans, in_batches, probabilities, repaired, scans_of
 from tools.breast_reader.teaching import SIZE
 
-HARD_DICE = 0.7
+PHOTOGRAPHS = "astronaut brick camera cat cell clock coffee coins grass gravel moon page retina rocket text"
 
 
 def on_lesions(model: SecondReader, folder: Path, scans: Scans, second_base: Path | None) -> dict[str, Any]:
@@ -59,12 +62,13 @@ def on_lesions(model: SecondReader, folder: Path, scans: Scans, second_base: Pat
 
 
 def under_strain(model: SecondReader, folder: Path, scans: Scans) -> dict[str, Any]:
-    """With a far weaker base, with a perfect one, and on screens of a real scanner that the reader never saw whole."""
-    screens = _on_screens(scans, scans_of(folder, "thyroid", "test"))
+    """With a far weaker base, with a perfect one, on a real scanner's screens, and altered as in training."""
+    screens, altered = _on_screens(scans, scans_of(folder, "thyroid", "test")), _altered(scans)
     trials = {
         "a thyroid base": (scans, probabilities(folder / BASES["thyroid"], scans.images).round()),
         "the true masks": (scans, scans.truth),
         "on screens": (screens, probabilities(folder / BASES["busi"], screens.images).round()),
+        "altered": (altered, probabilities(folder / BASES["busi"], altered.images).round()),
     }
     rows = {}
     for name, (shown, base) in trials.items():
@@ -74,10 +78,14 @@ def under_strain(model: SecondReader, folder: Path, scans: Scans) -> dict[str, A
 
 
 def flags(model: SecondReader, folder: Path) -> dict[str, str]:
-    pictures = {"thyroid": scans_of(folder, "thyroid", "test").images}
-    if files := sorted(folder.glob("photographs/*")):
-        greys = (data.load_image(data.Case(file.stem, file)).mean(0)[None, None] for file in files)
-        pictures["photographs"] = torch.cat([resize(grey, SIZE) for grey in greys])
+    thyroid = scans_of(folder, "thyroid", "test")
+    cropped = [without_screen(scan, truth)[0] for scan, truth in zip(thyroid.images, thyroid.truth, strict=True)]
+    pictures = {
+        "thyroid": thyroid.images,
+        "thyroid, cut out of its screen": torch.stack(cropped),
+        "photographs": torch.cat([_photograph(name) for name in PHOTOGRAPHS.split()]),
+        "blank frames": torch.linspace(0, 1, 5).view(-1, 1, 1, 1).repeat(1, 1, *SIZE),
+    }
     flagged = {name: repaired(model, images, 0 * images, "flag")[0] for name, images in pictures.items()}
     return {name: f"{flag.count_nonzero()} of {len(flag)}" for name, flag in flagged.items()}
 
@@ -107,6 +115,18 @@ def faithfulness(fast: SecondReader, exact: SecondReader, folder: Path) -> dict[
 
 def _voted(consensus: Consensus, first: Tensor, second: Tensor, share: float) -> Tensor:
     return consensus.candidate(Opinions(first, first, second, torch.zeros(len(first))), share)[0] >= 0.5
+
+
+def _photograph(name: str) -> Tensor:
+    pixels = torch.atleast_3d(torch.tensor(getattr(skimage.data, name)())).permute(2, 0, 1)[None] / 255
+    return resize(with_channels(pixels, 1), SIZE)
+
+
+def _altered(scans: Scans) -> Scans:
+    torch.manual_seed(0)
+    draw = random.Random(0)
+    pairs = [as_elsewhere(scan, truth, draw) for scan, truth in zip(scans.images, scans.truth, strict=True)]
+    return Scans(*map(torch.stack, zip(*pairs, strict=True)), scans.cases)
 
 
 def _on_screens(scans: Scans, hosts: Scans) -> Scans:

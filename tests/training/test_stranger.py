@@ -1,4 +1,4 @@
-"""The vote that `fapr.ready` uses: on drawn opinions, through every door, and with the shipped reader on real scans."""
+"""The vote that `fapr.ready` uses: on drawn opinions, and through every door."""
 
 import pytest
 import torch

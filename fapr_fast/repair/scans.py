@@ -16,6 +16,9 @@ ROUNDING = 1e-4
 # A frame is blank if all but this share of it, which leaves room for text, lies this close to its mean.
 BLANK_SHARE, BLANK_SPREAD = 0.02, 0.05
 BLANK_GRID = 32
+# The share of its way to 0 or 1 that a map may move before a saved mask's detail is gone. If the old outline lasted
+# longer, it would cut specks off the new one.
+DETAIL_LASTS = 1 / 3
 
 
 def check_scans(images: Tensor, prediction: Tensor | None, needs_prediction: bool, device: torch.device) -> None:
@@ -89,7 +92,6 @@ def _triangles(old: int, new: int, like: Tensor) -> Tensor:
 
 
 def carry_over(prediction: Tensor, before: Tensor, after: Tensor) -> Tensor:
-    """Move `prediction` towards 0 or 1 by the share that `before` moved, so that it keeps its finer detail."""
-    added = (after - before).clamp(min=0) / (1 - before).clamp(min=1e-4)
-    removed = (before - after).clamp(min=0) / before.clamp(min=1e-4)
-    return prediction + added * (1 - prediction) - removed * prediction
+    """`after`, with the detail that the working size took from `prediction`, wherever `before` has hardly moved."""
+    moved = torch.maximum((after - before) / (1 - before).clamp(min=1e-4), (before - after) / before.clamp(min=1e-4))
+    return torch.lerp(prediction + (after - before), after, (moved / DETAIL_LASTS).clamp(max=1))

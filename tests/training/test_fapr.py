@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import fapr_fast as fapr
 from fapr_fast.bases import PredictionsBase
 from fapr_fast.data.phantoms import phantom
+from fapr_fast.repair.scans import carry_over
 from fapr_fast.repair.specialists.method import MISS_WIDTHS
 from fapr_fast.repair.specialists.miss_router import MissRouter
 
@@ -81,6 +82,14 @@ def test_a_declined_repair_returns_the_bases_result_and_can_be_forced(busy):
     assert torch.equal(busy(images).probability, plain) and busy(images).rolled_back.all()
     busy.accepted = True
     assert torch.equal(busy(images).probability, repaired) and not torch.equal(repaired, plain)
+
+
+@pytest.mark.parametrize("shift", [-6, -3, -1, 1, 3, 6])
+def test_a_moved_outline_leaves_no_speck_or_hole_along_the_saved_one(shift):
+    depth = torch.arange(-19.5, 20)
+    prediction, before, after = (depth > 0).float(), (0.5 + depth / 5).clamp(0, 1), (0.2 * (depth + shift)).sigmoid()
+    assert (carry_over(prediction, before, after) >= 0.5).diff().sum() == 1
+    torch.testing.assert_close(carry_over(before, before, after), after)
 
 
 def test_saved_predictions_keep_detail_that_the_working_size_loses():

@@ -1,6 +1,5 @@
 """Scans as tensors, whatever their file format."""
 
-import functools
 from pathlib import Path
 from types import ModuleType
 
@@ -9,7 +8,7 @@ import torch
 
 from fapr_fast.data import dicom, pictures, video, volumes
 from fapr_fast.data.case import Case
-from fapr_fast.data.frames import Header, Size, version
+from fapr_fast.data.frames import Header, Size, once_a_file
 from fapr_fast.data.names import suffix_of
 
 _READER_OF = {suffix: reader for reader in (pictures, dicom, video, volumes) for suffix in reader.SUFFIXES}
@@ -24,7 +23,7 @@ def is_image(path: Path) -> bool:
 
 
 def reader_of(path: Path) -> ModuleType:
-    """The module whose `header` and `pixels` read this file."""
+    """The module whose `header` and `pixels` read this file. The second also says if the lowest value is white."""
     return _READER_OF.get(suffix_of(path)) or (dicom if dicom.is_dicom(path) else pictures)
 
 
@@ -50,7 +49,7 @@ def is_grey(colours: np.ndarray) -> bool:
 
 def load_image(case: Case) -> torch.Tensor:
     """The scan as float32 in [0, 1]: (1, H, W) if it is grey, however it was saved, else (3, H, W)."""
-    values, inverted = _pixels(case.image, case.frame)
+    values, inverted = reader_of(case.image).pixels(case.image, case.frame)
     if values.ndim == 3 and is_grey(values):
         values = values[..., 0]
     planes = values[None] if values.ndim == 2 else values.transpose(2, 0, 1)
@@ -58,14 +57,9 @@ def load_image(case: Case) -> torch.Tensor:
         shown = np.divide(planes, 255, dtype=np.float32, order="C")
     else:
         still = case.frame is None or (values.dtype.kind == "f" and values.max() <= 1)
-        black, white = _range(case.image, values) if still else _range_of_loop(case.image, version(case.image))
+        black, white = _range(case.image, values) if still else _range_of_loop(case.image)
         shown = (np.subtract(planes, black, dtype=np.float32, order="C") / np.float32(white - black)).clip(0, 1)
     return torch.from_numpy(1 - shown if inverted else shown)
-
-
-def _pixels(path: Path, frame: int | None) -> tuple[np.ndarray, bool]:
-    """One frame as (H, W) or (H, W, 3), and whether its lowest value is white."""
-    return reader_of(path).pixels(path, frame)
 
 
 def _range(path: Path, values: np.ndarray) -> tuple[int, int]:
@@ -91,7 +85,8 @@ def _range(path: Path, values: np.ndarray) -> tuple[int, int]:
     return black, black + (1 << max(8, int(high - black).bit_length())) - 1
 
 
-@functools.lru_cache(64)
-def _range_of_loop(path: Path, _version: tuple[int, int]) -> tuple[int, int]:
-    blacks, whites = zip(*(_range(path, _pixels(path, frame)[0]) for frame in range(frame_count(path))), strict=True)
+@once_a_file
+def _range_of_loop(path: Path) -> tuple[int, int]:
+    frames = (reader_of(path).pixels(path, frame)[0] for frame in range(frame_count(path)))
+    blacks, whites = zip(*(_range(path, values) for values in frames), strict=True)
     return min(blacks), max(whites)

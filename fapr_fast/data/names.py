@@ -53,9 +53,7 @@ class Name(NamedTuple):
 
 
 class Match(NamedTuple, Generic[Owner]):
-    distance: tuple[
-        int, int, int
-    ]  # the unknown words that differ, the role words, then minus the letters spelled alike
+    distance: tuple[int, int, int]  # the unknown words that differ, the role words, then minus the letters alike
     owner: Owner
     added: Words  # what the file's stem has and the scan's lacks
 

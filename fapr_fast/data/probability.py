@@ -24,6 +24,7 @@ from fapr_fast.data.shades import (
     is_binary,
     label_text,
     map_values,
+    overview,
     values_on_scan,
 )
 
@@ -204,7 +205,7 @@ def _count_kinds(peers: frozenset[Path], labels: tuple[int, ...], _version: tupl
     graded = []
     for path in files[:: max(1, len(files) // _PEERS_ASKED)]:
         with suppress(*FILE_FAULTS):
-            levels = np.unique(_shown(path, map_values(path, None, labels), labels))
+            levels = np.unique(_shown(path, overview(path, labels), labels))
             if levels[-1] > 0:
                 graded.append(len(levels) > MAX_LABEL + 1)
     return graded.count(False), graded.count(True)

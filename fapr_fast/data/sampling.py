@@ -12,8 +12,7 @@ import scipy
 
 from fapr_fast.data.files import alike
 from fapr_fast.data.frames import FILE_FAULTS
-from fapr_fast.data.images import frame_count
-from fapr_fast.data.shades import COLOUR, MAX_LABEL, channels, flattened, map_values
+from fapr_fast.data.shades import COLOUR, MAX_LABEL, channels, flattened, map_values, overview
 
 Item = TypeVar("Item")
 Kind = TypeVar("Kind", bound=Hashable)
@@ -66,8 +65,7 @@ def _is_flat(path: Path) -> bool | None:
     """Whether a file is made of flat areas, as masks are and scans are not. None if it is blank or unreadable."""
     try:
         values = map_values(path)
-        if values.min() == values.max() and (frames := frame_count(path)) > 1:  # many loops begin blank
-            values = map_values(path, frames // 2)
+        values = overview(path) if values.min() == values.max() else values
     except FILE_FAULTS:
         return None
     if not -np.inf < values.min() < values.max() < np.inf:
@@ -126,5 +124,5 @@ def one_truth(scans: Sequence[Mapping[Kind, Sequence[Path]]]) -> list[list[Path]
 
 
 def _drawn(path: Path) -> np.ndarray:
-    values = map_values(path)
+    values = overview(path)
     return (values if (flat := flattened(values)) is None else flat) > 0

@@ -1,5 +1,6 @@
 """The values that a person sees in a mask or prediction: its flat greys and colours, without their noise."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +87,12 @@ def map_values(path: Path, frame: int | None = None, labels: tuple[int, ...] = (
         if not colours[..., :3].any():  # black ink on a clear sheet
             return alpha
     return _colour_values(colours[..., :3], labels)
+
+
+def overview(path: Path, labels: tuple[int, ...] = ()) -> np.ndarray:
+    """Each pixel's greatest value in any frame, since a loop's mask is often blank on the first."""
+    frames = range(count) if (count := frame_count(path)) > 1 else [None]
+    return functools.reduce(np.maximum, (map_values(path, frame, labels) for frame in frames))
 
 
 def _indices_are_labels(picture: Image.Image, labels: tuple[int, ...]) -> bool:

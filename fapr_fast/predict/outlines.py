@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from contourpy import contour_generator
+from contourpy import FillType, LineType, SerialContourGenerator, ZInterp
 
 from fapr_fast.predict.lesions import bounding_box, framed
 
@@ -12,14 +12,22 @@ _LEVEL = 0.499
 _TRACED_SIDE = 96  # a larger box is sampled more coarsely
 
 
+def _rings(mask: np.ndarray) -> list[np.ndarray]:
+    # `contour_generator` spends more time on checking its input than on tracing.
+    rows, columns = np.indices(mask.shape, float)
+    kinds = {"line_type": LineType.Separate, "fill_type": FillType.OuterOffset, "z_interp": ZInterp.Linear}
+    tracer = SerialContourGenerator(columns, rows, mask, np.False_, corner_mask=False, quad_as_tri=False, **kinds)  # type: ignore[arg-type]
+    return list(map(np.asarray, tracer.lines(_LEVEL)))
+
+
 class Outline:
     def __init__(self, mask: np.ndarray) -> None:
         rows, columns = bounding_box(mask)
         box = mask[rows, columns]
         step = max(1, math.ceil(max(box.shape) / _TRACED_SIDE))
-        rings = contour_generator(z=framed(box[::step, ::step]), line_type="Separate").lines(_LEVEL) if box.size else []
+        rings = _rings(framed(box[::step, ::step])) if box.size else []
         # The longest first, as (x, y) on a sampled grid, with the way from there to shares of the scan's sides.
-        self._rings = sorted(map(np.asarray, rings), key=len, reverse=True)
+        self._rings = sorted(rings, key=len, reverse=True)
         self._scale = step / np.array(mask.shape[::-1])
         self._shift = (np.array([columns.start, rows.start]) + 0.5 - step) / mask.shape[::-1]
 

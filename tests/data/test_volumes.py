@@ -9,6 +9,7 @@ import nrrd
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
 import fapr_fast as fapr
@@ -87,6 +88,15 @@ def test_colour_depth_and_any_order_of_frames(write, scans, name):
     for dtype in np.int16, np.float32, np.float64:
         cases = fapr.read_cases(write(f"{dtype.__name__}/{name}", placed(scans.astype(dtype))))
         assert np.allclose(stack(load_image, cases), scans / 255)
+
+
+@pytest.mark.parametrize("suffix", [".nii.gz", ".nrrd"])
+@pytest.mark.parametrize("frames", [np.s_[0], np.s_[:2]])
+def test_a_colour_scans_mask_has_one_channel(write, scans, dark_model, tmp_path, suffix, frames):
+    path = write(f"x{suffix}", placed(np.stack([scans, scans // 2, scans // 3], -1)[frames], True))
+    predict(dark_model(), path, tmp_path / "out")
+    given, mask = sitk.ReadImage(path), sitk.ReadImage(tmp_path / "out" / path.name)
+    assert mask.GetPixelID() == sitk.sitkUInt8 and mask.IsSameImageGeometryAs(given)
 
 
 def test_nifti_as_nibabel_writes_it(tmp_path, scans):
@@ -191,6 +201,19 @@ def test_a_folder_for_each_patient(write, scans, masks, tmp_path):
     cases = fapr.read_cases(tmp_path / "camus")
     assert np.array_equal(stack(load_truth, cases), masks[[1, 1, 2, 2]])
     assert [case.group for case in cases] == ["patient0001", "patient0001", "patient0002", "patient0002"]
+
+
+def test_stacks_are_judged_by_all_their_frames(write, scans, masks, tmp_path):
+    write("set/x.nrrd", placed(scans))
+    write("set/x_anna.nrrd", placed(masks))
+    write("set/x_ben.nrrd", placed(np.roll(masks, 3, 1)))
+    with pytest.raises(ValueError, match="several kinds"):
+        fapr.read_cases(tmp_path / "set")
+    soft = np.uint8(255 * ndimage.gaussian_filter(masks * 1.0, (0, 2, 2)))
+    soft[0] = masks[1]  # a probability of 1 in 255, and no mask
+    write("tool/x.nrrd", placed(soft))
+    cases = fapr.read_cases(tmp_path / "set/x.nrrd", predictions=tmp_path / "tool")
+    assert np.allclose(stack(load_prediction, cases), soft / 255)
 
 
 def test_overlapping_segments_are_named_and_picked(write, scans, masks, tmp_path):

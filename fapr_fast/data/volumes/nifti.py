@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fapr_fast.data.volumes.layout import Layout
+from fapr_fast.data.volumes.headers import Layout
 from fapr_fast.extras import require
 
 _MILLIMETRES = {"meter": 1000, "micron": 0.001}
@@ -35,9 +35,13 @@ def layout(path: Path) -> Layout:
         tags["pixdim"][0] = -1 if tags["pixdim"][0] < 0 else 1  # the standard reads 0 as 1
         place = _FROM_RAS * tags.get_best_affine()[:3]
 
+    shown = list(sides)
+    while planar and shown[2:] and shown[-1] == 1:  # axes that only put the channels in their place
+        shown.pop()
+
     def blank_header(values: np.dtype) -> bytes:
         blank = kind(endianness="<")
-        blank.set_data_shape(sides if not planar or sides[-1] > 1 else sides[:-1])
+        blank.set_data_shape(shown)
         blank.set_data_dtype(values)
         blank.set_data_offset(kind.single_vox_offset)
         for field in _GEOMETRY:

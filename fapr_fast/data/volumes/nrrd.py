@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fapr_fast.data.volumes.layout import Layout, Segment
+from fapr_fast.data.volumes.headers import Layout, Segment
 from fapr_fast.extras import require
 
 _LONGEST_HEADER = 1 << 20

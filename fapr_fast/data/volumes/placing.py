@@ -9,7 +9,7 @@ import scipy
 from fapr_fast.data.case import listing, option
 from fapr_fast.data.frames import Header, version
 from fapr_fast.data.names import suffix_of
-from fapr_fast.data.volumes.layout import Layout, Segment
+from fapr_fast.data.volumes.headers import Layout, Segment
 from fapr_fast.data.volumes.reading import SUFFIXES, layout, stored_values
 
 _SLACK = 0.51  # pixels

@@ -20,7 +20,7 @@ from fapr_fast.data.frames import (
     require_within_limit,
 )
 from fapr_fast.data.volumes import nifti, nrrd
-from fapr_fast.data.volumes.layout import Layout
+from fapr_fast.data.volumes.headers import Layout
 
 SUFFIXES = frozenset({".nii", ".nii.gz", ".nrrd"})
 MAX_BYTES = 1 << 34

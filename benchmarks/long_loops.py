@@ -5,11 +5,10 @@ python -m benchmarks.long_loops SCRATCH
 
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import av
 import numpy as np
-import SimpleITK as sitk
 
 import fapr_fast as fapr
 from benchmarks.many_cases import measured
@@ -21,6 +20,10 @@ CODECS = {".mp4": ("libx264", "yuv420p"), ".avi": ("mjpeg", "yuvj420p")}
 
 
 def write(path: Path, still: np.ndarray, count: int) -> None:
+    """For another process, since a command's peak memory would start from that of the process that started it."""
+    import av
+    import SimpleITK as sitk
+
     frames = np.stack([np.roll(still, frame % 4, 1) for frame in range(count)])
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix not in CODECS:
@@ -42,8 +45,10 @@ if __name__ == "__main__":
     for suffix in (".nii.gz", ".nrrd", *CODECS):
         for count in COUNTS:
             folder = scratch / f"{count}{suffix}"
-            write(folder / f"images/x{suffix}", image, count)
-            write(folder / "masks/x.nrrd", mask, count)
+            with ProcessPoolExecutor(1) as pool:
+                list(
+                    pool.map(write, (folder / f"images/x{suffix}", folder / "masks/x.nrrd"), (image, mask), [count] * 2)
+                )
             with tempfile.TemporaryDirectory() as out:
                 options = "--predictions", folder / "masks", "--out", out, "--one-file"
                 predict = measured("predict", scratch / "run", folder / "images", *options)

@@ -59,7 +59,8 @@ def assign_splits(cases: Iterable[Case], seed: int = 0, validation_groups: int =
     if all(case.split for case in cases):
         return cases
     ordered = sorted(cases, key=lambda case: case.name)  # so that the order of the rows does not matter
-    twins = duplicates.near_duplicates(_thumbnails(ordered, with_masks=False))
+    thumbnails = dict(zip(cases, _thumbnails(cases, with_masks=False), strict=True))  # a loop is read in its order
+    twins = duplicates.near_duplicates([thumbnails[case] for case in ordered])
     joined = scipy.cluster.hierarchy.DisjointSet(case.group for case in ordered)
     for members in sharing(ordered, twins.tolist()).values():
         for case in members:

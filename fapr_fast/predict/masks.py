@@ -72,7 +72,7 @@ class Writer:
             normal=truth is not None and not truth.any(),
             unscored=scan.truth if isinstance(scan.truth, str) else "",
         )
-        card = self.review and self.review.card(finding, scan.inputs[0][0], base if change else None, mask)
+        card = self.review.card(finding, scan.inputs[0][0], base if change else None, mask) if self.review else None
         return Written(scan.case, finding, card, left)
 
     def _save(self, scan: Scan, maps: Maps) -> Maps | None:

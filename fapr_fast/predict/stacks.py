@@ -22,7 +22,7 @@ Append = Callable[[np.ndarray], object]
 
 def stacked_cases(cases: Sequence[Case], one_file: bool) -> set[str]:
     """The names of the cases that go into such files. Some of a loop's frames, without the rest, stay pictures."""
-    names = set()
+    names: set[str] = set()
     for (scan, _), members in groupby(cases, lambda case: (case.image, case.loop or case.name)):
         frames = list(members)
         with suppress(*FILE_FAULTS):
@@ -89,8 +89,9 @@ def _tiff(path: Path, big: bool) -> Iterator[Append]:
     import tifffile  # Pillow walks all the earlier pages to add one
 
     with tifffile.TiffWriter(path, bigtiff=big) as file:
-        options = {"compression": "zlib", "compressionargs": {"level": 1}, "maxworkers": 1, "metadata": None}
-        yield lambda values: file.write(picture_values(values), photometric="minisblack", **options)
+        yield lambda values: file.write(
+            picture_values(values), compression="zlib", compressionargs={"level": 1}, maxworkers=1, metadata=None
+        )
 
 
 def picture_values(values: np.ndarray) -> np.ndarray:

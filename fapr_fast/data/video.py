@@ -29,6 +29,7 @@ _OPTIONS = {"format_whitelist": "mov,avi", "protocol_whitelist": "none", "max_pi
 @contextmanager
 def _stream(path: Path) -> Iterator[Any]:
     av = require("av")
+    faults = av.FFmpegError, OSError  # a video may stay open until exit, when the module is already emptied
     with path.open("rb") as file:
         try:
             with av.open(file, options=_OPTIONS) as container:
@@ -38,7 +39,7 @@ def _stream(path: Path) -> Iterator[Any]:
                 stream.cctx.thread_count = 1
                 stream.cctx.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS)}
                 yield stream
-        except (av.FFmpegError, OSError):
+        except faults:
             raise ValueError("it is damaged, or not an MP4 or AVI video") from None
 
 

@@ -155,7 +155,7 @@ def test_exif_option_on_the_command_line(tmp_path, save, scan, lesion, cli):
 def test_a_loop_needs_a_mask_for_each_frame(tmp_path, save, save_dicom, scan, lesion):
     save_dicom("x.dcm", np.stack([scan(0), scan(1)]))
     still = save("x_mask.png", lesion)
-    with pytest.raises(ValueError, match=r"2 frame.* has 1"):
+    with pytest.raises(ValueError, match=r"x_mask.png has 1 frame.*x.dcm has 2"):
         load_truth(read_cases(tmp_path)[0])
     still.unlink()
     save("x_mask.tif", lesion, save_all=True, append_images=[Image.fromarray(~lesion)])

@@ -53,5 +53,5 @@ class Calibration(Calibrated):
         super().__init__()
         self.register_buffer("basis", monomials(), persistent=False)
 
-    def confidence(self, probability: Tensor) -> Tensor:
-        return (evidence(probability, self.basis) * self.weights).sum(1).sigmoid().float()
+    def confidence(self, probability: Tensor, witness: Tensor | None = None) -> Tensor:
+        return (evidence(probability, self.basis, witness) * self.weights).sum(1).sigmoid().float()

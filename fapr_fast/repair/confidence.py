@@ -50,8 +50,8 @@ def monomials() -> Tensor:
     return torch.stack([torch.ones_like(x), x, y, x * x + spread, y * y + spread, x * y])
 
 
-def evidence(probability: Tensor, basis: Tensor) -> Tensor:
-    """(N, 5), in the order of `WEIGHTS`. `basis` is `monomials()`.
+def evidence(probability: Tensor, basis: Tensor, witness: Tensor | None = None) -> Tensor:
+    """(N, 5), in the order of `WEIGHTS`. `basis` is `monomials()`, and `witness` is as in `Refined`.
 
     A wrong mask tends to change much with the threshold. It tends to be small, or to take in a second structure and so
     fill less of the ellipse that has its moments. And it tends to lie to one side or deep among shadows, since whoever
@@ -65,8 +65,12 @@ def evidence(probability: Tensor, basis: Tensor) -> Tensor:
     _, x, y, xx, yy, xy = (sums / points[:, None]).unbind(1)
     spread = (xx - x * x) * (yy - y * y) - (xy - x * y).square()
     filled = points * spread.clamp(min=1e-12).rsqrt() / (4 * math.pi * GRID**2)
-    stable = (grid > 1 - FRINGE).sum((1, 2)) / (grid > FRINGE).sum((1, 2)).clamp(min=1)
-    # Both shares crowd towards 1, where the logarithm spreads them out.
-    stability = -(1.01 - stable.masked_fill(stable >= 1, BINARY_STABILITY)).log()
+    stability = _stability(grid) if witness is None else (_stability(grid) + _stability(witness.flatten(2))) / 2
     bulk = SIZE_SHARE * (points / GRID**2).log() - (1.05 - filled.clamp(max=1)).log()
     return torch.stack([drawn, 1 - drawn, stability, bulk * drawn, x.abs().add(y, alpha=DEPTH_SHARE)], 1)
+
+
+def _stability(points: Tensor) -> Tensor:
+    share = (points > 1 - FRINGE).sum((1, 2)) / (points > FRINGE).sum((1, 2)).clamp(min=1)
+    # Shares crowd towards 1, where the logarithm spreads them out.
+    return -(1.01 - share.masked_fill(share >= 1, BINARY_STABILITY)).log()

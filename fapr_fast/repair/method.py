@@ -136,7 +136,7 @@ class Method(nn.Module):
         return Result(
             mask=probability >= MASK_THRESHOLD,
             probability=probability,
-            confidence=self.calibration.confidence(chosen).masked_fill(flagged, 0),
+            confidence=self.calibration.confidence(chosen, refined.witness).masked_fill(flagged, 0),
             routed=~none if refined.routed is None else refined.routed,
             cleared=none if chosen is prior else is_drawn(prior) & ~is_drawn(chosen),
             missed=none if refined.missed is None else refined.missed,

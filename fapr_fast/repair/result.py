@@ -39,6 +39,7 @@ class Refined(NamedTuple):
     rolled_back: Tensor | None = None  # no scan
     routed: Tensor | None = None  # every scan
     flag: Tensor | None = None  # Flag.NONE
+    witness: Tensor | None = None  # a probability map of any size, with doubts that the last state hides
 
     def chosen(self) -> Tensor:
         """The last state, or the first for the scans that are rolled back."""

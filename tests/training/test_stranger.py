@@ -72,6 +72,18 @@ def test_no_mask_is_emptied(vote, radius, seen):
     assert vote(disc(60, 70, radius), seen, peak=-3.0, presence=-9.0).any()
 
 
+def test_a_faint_reader_is_raised_for_the_vote_but_lowers_the_confidence(toy):
+    def result(lowered):
+        model = stranger(toy)
+        reader, logits = model.consensus.reader, F.avg_pool2d(LESION.clamp(-5, 4), 4) - lowered
+        reader.read = lambda _: (logits, torch.zeros(1, reader.summary_width))
+        return model(torch.rand(1, 1, SIDE, SIDE), (LESION >= 0).float())
+
+    sure, faint = result(0), result(3)
+    torch.testing.assert_close(sure.probability, faint.probability)
+    assert faint.confidence < sure.confidence - 0.1
+
+
 def test_a_tint_changes_nothing(toy):
     model, grey, masks = stranger(toy), 0.2 + 0.6 * torch.rand(1, 1, SIDE, SIDE), (LESION >= 0).float()
     tinted = torch.cat([grey + 0.0114, grey, grey - 0.0299], 1)

@@ -14,11 +14,12 @@ from fapr_fast.bases import PredictionsBase
 from fapr_fast.repair.confidence import evidence
 from fapr_fast.repair.reader.method import SecondReader
 from fapr_fast.repair.reader.packing import pack
+from fapr_fast.training.dataset import dice_of
 from fapr_fast.training.reader.task import affordable_presence
 from fapr_fast.training.trial import fitted_weights
 from tools.breast_reader.pictures import no_scan, poor_copy
 from tools.breast_reader.scanners import as_elsewhere
-from tools.breast_reader.sets import BASES, in_batches, probabilities, repaired, scans_of
+from tools.breast_reader.sets import BASES, BATCH, in_batches, probabilities, scans_of
 from tools.breast_reader.teaching import SIZE, WEIGHTS
 
 RANK = 112
@@ -68,9 +69,13 @@ def _confidence(model: SecondReader, data: Path) -> Tensor:
     for scans in (scans_of(data, "breast", "train", "val"), scans_of(data, "busi", "val")):
         probability = probabilities(data / BASES["busi"], scans.images)
         for prediction in (probability, probability.round()):
-            maps, flag = repaired(model, scans.images, prediction, "probability", "flag")
-            found.append(evidence(maps, model.calibration.basis)[flag == 0])
-            dice.append(scans.dice(maps >= 0.5)[flag == 0])
+            for images, given, truth in zip(
+                *(m.split(BATCH) for m in (scans.images, prediction, scans.truth)), strict=True
+            ):
+                refined = model.refine(images, model.base_output(images, given))
+                final, familiar = refined.states[-1], refined.flag == 0
+                found.append(evidence(final, model.calibration.basis, refined.witness)[familiar])
+                dice.append(dice_of(final, truth)[familiar])
     return fitted_weights(torch.cat(found), torch.cat(dice))
 
 

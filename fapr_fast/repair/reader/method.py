@@ -88,7 +88,7 @@ class SecondReader(Method):
     def refine(self, images: Tensor, output: BaseOutput) -> Refined:
         # Without gradients the reader runs its fast kernels, and a caller who only wants masks need not know that.
         with torch.set_grad_enabled(torch.is_grad_enabled() and (self.training or images.requires_grad)):
-            if self.route == "all" or self.optional_route is None:
+            if self.route == "all" or self.optional_route is None or self.is_stranger:
                 return self.consensus(images, output)
             routed = self.consensus.is_unsure(soft_dice(output.probability))
             states, none = (output.probability,) * (1 + len(self.step_names())), torch.zeros_like(routed)

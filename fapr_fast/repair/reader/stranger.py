@@ -34,20 +34,20 @@ class StrangerConsensus(Consensus):
         nn.init.zeros_(self.unfamiliar.bias)
 
     def forward(self, images: Tensor, output: BaseOutput) -> Refined:
-        opinions, flags = self.opinions_and_flags(images, output)
-        return self.stages(opinions)._replace(flag=flags)
+        opinions, flags, unraised = self._read(images, output)
+        return self.stages(opinions)._replace(flag=flags, witness=unraised.detach().sigmoid())
 
     def opinions(self, images: Tensor, output: BaseOutput) -> Opinions:
-        return self.opinions_and_flags(images, output)[0]
+        return self._read(images, output)[0]
 
-    def opinions_and_flags(self, images: Tensor, output: BaseOutput) -> tuple[Opinions, Tensor]:
+    def _read(self, images: Tensor, output: BaseOutput) -> tuple[Opinions, Tensor, Tensor]:
         # A scanner's tint means nothing, and Doppler's colour would be new to the reader.
         logits, summary = self.reader.read(with_channels(images, 1))
         presence = self.reader.presence_in(summary).float()
         maps = weighed(output, logits.float(), presence)
         first, second = F.interpolate(torch.cat(maps, 1), output.logits.shape[2:], mode="bilinear").split(1, 1)
         flags = (self.unfamiliar(summary).amax(1) > 0).to(torch.uint8) * int(Flag.UNFAMILIAR)
-        return Opinions(output.probability, first, second, presence), flags
+        return Opinions(output.probability, first, second, presence), flags, logits.float()
 
     def for_training(self, base: Base) -> Consensus:
         """The same reader in the usual vote. New scans would make it forget what is familiar."""

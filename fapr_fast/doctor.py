@@ -49,8 +49,7 @@ def _low_precision() -> str:
     if not native.HAS_LOW_PRECISION:
         cause = "the C++ code is not built" if LACKS_EXTENSION else "its kernels are for x86-64"
         return f"none, because {cause}: every run stays in FP32 here"
-    products = "8- and 16-bit" if native.BUILD.endswith("vnni") else "16-bit"
-    return f"{products} integer products, in the {native.BUILD} build of the frozen layers"
+    return f"integer products, in the {native.BUILD} build of the frozen layers"
 
 
 def describe_run(folder: str) -> list[str]:

@@ -4,7 +4,6 @@ import errno
 import os
 import platform
 import shutil
-import tempfile
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -29,7 +28,9 @@ def require_new_folder(folder: str | Path) -> Path:
         raise FileExistsError(f"{folder} is a mount point, which cannot be replaced: choose a new folder inside it")
     nearest = next(parent for parent in folder.resolve().parents if parent.exists())
     try:
-        tempfile.TemporaryFile(dir=nearest).close()
+        # On Windows, tempfile goes on trying names in a folder that it may not write to.
+        (probe := nearest / (_PARTIAL + uuid.uuid4().hex[:8])).mkdir()
+        probe.rmdir()
     except OSError as error:
         raise type(error)(f"cannot write {folder}: {nearest}: {error.strerror}") from None
     return folder

@@ -9,6 +9,8 @@ from safetensors.torch import save_file
 
 from fapr_fast.files import require_new_folder, staged_file, staged_folder
 
+posix = pytest.mark.skipif(os.name != "posix", reason="Windows has no modes, no fcntl and no syncing of folders")
+
 
 @pytest.mark.parametrize("staged", [staged_file, staged_folder])
 def test_a_failure_leaves_nothing(tmp_path, staged):
@@ -29,6 +31,7 @@ def test_finished_output_survives_a_folder_that_fills_meanwhile(tmp_path):
     assert (kept / "mask.png").read_text() == "work"
 
 
+@posix
 @pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o007, 0o660)])
 def test_weights_are_as_readable_as_the_umask_says(tmp_path, umask, mode):
     before = os.umask(umask)
@@ -41,6 +44,7 @@ def test_weights_are_as_readable_as_the_umask_says(tmp_path, umask, mode):
     assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("run/weights.safetensors", "alone")] == [mode] * 2
 
 
+@posix
 def test_a_private_empty_folder_stays_private(tmp_path):
     (tmp_path / "out").mkdir(0o700)
     with staged_folder(tmp_path / "out"):
@@ -56,6 +60,7 @@ def test_of_two_writers_to_one_new_file_the_first_to_finish_wins(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["quick"]
 
 
+@posix
 def test_files_reach_the_disk_before_the_rename_and_the_rename_after_it(tmp_path, monkeypatch):
     out, synced = tmp_path / "out", {}
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.update({os.fstat(descriptor).st_ino: out.exists()}))
@@ -65,6 +70,7 @@ def test_files_reach_the_disk_before_the_rename_and_the_rename_after_it(tmp_path
     assert synced == {path.stat().st_ino: path == tmp_path for path in (tmp_path, *tmp_path.rglob("*"))}
 
 
+@posix
 def test_a_file_system_without_locks_or_syncing_still_gets_its_output(tmp_path, monkeypatch):
     def unsupported(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
@@ -102,5 +108,5 @@ def test_a_killed_writers_scratch_is_cleared_and_a_living_ones_is_not(tmp_path):
 
 def test_a_place_that_cannot_be_written_is_refused_before_the_work(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(OSError, match=r"cannot write .*file/deeper/out"):
+    with pytest.raises(OSError, match=r"cannot write .*file.deeper.out"):
         require_new_folder(tmp_path / "file/deeper/out")

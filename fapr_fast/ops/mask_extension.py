@@ -14,7 +14,7 @@ from fapr_fast.ops.built import LACKS_EXTENSION, NO_EXTENSION, extension
 from fapr_fast.ops.registry import Kernel
 
 MAX_PIXELS = 2**26
-NOT_BUILT = "not built (to build it, put nvcc on PATH and reinstall)"
+NOT_BUILT = "not built (to build it on Linux, put nvcc on PATH and reinstall)"
 _AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 

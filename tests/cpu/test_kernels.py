@@ -120,4 +120,5 @@ def test_modes_and_the_profiler_see_the_op():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         ops.context(mask)
     assert "fapr::context" in {event.name for event in profile.events()}
-    assert torch.equal(torch.vmap(ops.context)(mask[None])[0], ops.context(mask))
+    # vmap runs the definition, whose mean is summed in another order.
+    torch.testing.assert_close(torch.vmap(ops.context)(mask[None])[0], ops.context(mask), atol=1e-7, rtol=0)

@@ -1,4 +1,5 @@
 from dataclasses import asdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ def test_demo_leaves_a_usable_run_beside_earlier_ones(tmp_path, monkeypatch):
 
     assert sorted(path.name for path in (tmp_path / "demo").iterdir()) == ["1", "2"]
     assert earlier.read_text() == "mine"
-    assert "synthetic" in str(outcome) and str(outcome).endswith("demo/2/repaired/review.html")
+    assert "synthetic" in str(outcome) and str(outcome).endswith(str(Path("demo/2/repaired/review.html")))
     assert (tmp_path / "demo/2/repaired/review.html").read_text().count("<figure") == outcome.cases
     with Image.open(tmp_path / "demo/2" / demo.PICTURE) as picture:
         assert min(picture.size) > 500

@@ -55,7 +55,7 @@ def test_what_predict_wrote_is_read_back_whatever_the_names(write_study, tmp_pat
     names = "007", "=1+1", "NA", "a/b.c", 'é, "x"'
     cases = fapr.read_cases(source, predictions=before)
     for index, case in enumerate(cases):
-        np.save(path := tmp_path / f"{index}.npy", load_prediction(case)[0].numpy() * (0.6 + index / 20))
+        np.save(path := tmp_path / f"{index}.npy", load_prediction(case)[0].roll(index, 0).numpy())
         cases[index] = replace(case, name=names[index], prediction=path)
     model = fapr.baselines.LargestComponent(fapr.bases.open_base("predictions", size=32))
     predict(model, cases, tmp_path / "out", review=False)

@@ -242,7 +242,10 @@ class Opaque(nn.Module):
 
 def test_the_trace_bridges_code_that_it_cannot_see():
     stages = [layer for a, b in [(1, 4), (4, 8), (8, 12)] for layer in (nn.Conv2d(a, b, 2, 2), Opaque())]
-    base, _ = check_base(nn.Sequential(*stages, nn.Conv2d(12, 1, 1), nn.Upsample(scale_factor=8), Opaque()), (32, 32))
+    model = nn.Sequential(*stages, nn.Conv2d(12, 1, 1), nn.Upsample(scale_factor=8), Opaque())
+    with pytest.raises(ValueError, match="may be logits or a probability"):
+        attach(model, size=32)
+    base, _ = check_base(model, (32, 32), attach(model, size=32, output="logits"))
     assert base.channels == (4, 8, 12)
 
 

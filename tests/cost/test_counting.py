@@ -69,15 +69,20 @@ def test_repair_executes_a_quarter_of_its_decoders_convolutions(missed):
     assert counted.executed == stages * (convolutions // 4 + logit_and_heads) + routers
 
 
-def test_ukan_executes_a_quarter_of_its_convolutions_and_five_ninths_of_its_splines():
+def test_ukan_saves_by_winograds_tiles_and_by_the_splines_that_a_relu_leaves_at_zero():
     network = UKAN((16, 24, 32))
     counted = count_macs(network, torch.rand(1, 3, 128, 128))
-    edges = 3 * (256 * 16**2 + 2 * 64 * 24**2 + 16 * 32**2)
+    edges_after_a_relu = 2 * (256 * 16**2 + 2 * 64 * 24**2 + 16 * 32**2)
     pairs = {"encoder1": 128, "encoder2": 64, "encoder3": 32, **{f"decoder{k}": 2 * 2**k for k in range(1, 6)}}
     weights = [(getattr(network, name).conv[i].weight, side) for name, side in pairs.items() for i in (0, 3)]
     assert counted.nominal == counted.cross_check
-    winograd = sum(weight.numel() * side**2 for weight, side in weights if weight.shape[1] >= 16)
-    assert counted.nominal - counted.executed == 4 * edges + winograd * 3 // 4
+    # A 4x4 tile takes 36 products for 144, and a 2x2 tile 16 for 36. The smallest maps have no tiles.
+    saved = [
+        weight.numel() * side**2 * (3 / 4 if side > 12 else 5 / 9)
+        for weight, side in weights
+        if weight.shape[1] >= 8 and side > 4
+    ]
+    assert counted.nominal - counted.executed == 2 * edges_after_a_relu + round(sum(saved))
 
 
 def test_every_fused_op_has_a_formula_or_needs_none():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx.parser
 import torch
 
 import fapr_fast as fapr
@@ -38,6 +39,8 @@ def test_an_installation_without_a_compiler_gives_the_same_results_and_one_warni
     models, images = [fapr.FAPR(base, preset).eval() for preset in ("reader", "compact")], torch.rand(2, 3, 48, 80)
     with torch.no_grad():
         expected = [fapr.ops.corrupt(images[:, :1]), *(model(images).probability for model in models)]
+    graph = "g (float[1, 1, 32, 32] x) => (float[1, 1, 32, 32] y) { y = Sigmoid(x) }"
+    onnx.save(onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 18]> ' + graph), tmp_path / "base.onnx")
     torch.save((models, images, expected), tmp_path / "job.pt")
     script = """
 models, images, expected = torch.load("job.pt", weights_only=False)
@@ -45,5 +48,7 @@ with pytest.warns(RuntimeWarning, match="could not be built") as caught, torch.n
     results = [fapr.ops.corrupt(images[:, :1]), *(model(images).probability for model in models)]
 assert len(caught) == 1
 torch.testing.assert_close(results, expected, atol=1e-4, rtol=0)
+base, scans = fapr.bases.open_base("base.onnx", preprocess="none"), images[:, :1, :32, :32]
+torch.testing.assert_close(base.mask_only(scans).probability, scans.sigmoid())
 """
     run_in_copy(tmp_path, "fapr_kernels", script)

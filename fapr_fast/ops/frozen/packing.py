@@ -59,9 +59,11 @@ class _Stamp:
         self.addresses = list(map(Tensor.data_ptr, weights))
         self.counts = [min(weight.nbytes, 32 if weight.is_contiguous() else weight.itemsize) for weight in weights]
         self.versioned = [weight for weight in weights if not weight.is_inference()]
-        self.marks = self._marks() if weights else ([], b"")  # so that a model can be made without the extension
+        self.marks = self._marks()
 
     def _marks(self) -> tuple[list[int], bytes]:
+        if not self.addresses:  # so that a model can be made, and an ONNX base run, without the extension
+            return [], b""
         return list(map(_version, self.versioned)), native.kernels.first_bytes(self.addresses, self.counts)
 
     def fits(self, weights: Sequence[Tensor]) -> bool:

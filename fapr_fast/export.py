@@ -21,7 +21,7 @@ from fapr_fast.extras import require
 from fapr_fast.files import staged_file
 from fapr_fast.ops.backends import reference
 from fapr_fast.repair.method import Method
-from fapr_fast.repair.scans import carry_over, resize
+from fapr_fast.repair.scans import resize
 
 OUTPUTS = ("probability", "mask", "missed", "rolled_back")
 OPSET = 18
@@ -73,7 +73,7 @@ class _Whole(nn.Module):
         result = self.model.run(images, None if prediction is None else resize(prediction, working))
         probability = resize(result.probability, size)
         if prediction is not None and working is not None:
-            probability = carry_over(prediction, resize(result.steps[0], size), probability).clamp(0, 1)
+            probability = self.model.with_detail(prediction, resize(result.steps[0], size), probability)
         result = result._replace(probability=probability, mask=probability >= 0.5)
         return tuple(getattr(result, name).clone() for name in self.outputs)
 

@@ -137,6 +137,8 @@ def load(
             raise ValueError("the method needs an encoder, and the run has none")
         if encoder and _sha256(folder / BASE_WEIGHTS) != encoder:
             raise ValueError("its checksum is wrong")
+    if record["format"] == 1:
+        model.calibration.detail_lasts.fill_(1)
     model.precision, model.route = precision, route
     return model.eval()
 

@@ -14,7 +14,7 @@ from fapr_fast.audit.scores import Scores, score_row
 from fapr_fast.data import Case, load_image, load_prediction, load_truth, spacing_of
 from fapr_fast.metrics import MASK_THRESHOLD
 from fapr_fast.repair.method import Method
-from fapr_fast.repair.scans import carry_over, resize
+from fapr_fast.repair.scans import resize
 
 BASE, ROLLBACK, REJECTED = "base", "rollback", "verdict of fit"
 # Another device or batch size may flip a few pixels.
@@ -39,7 +39,7 @@ def run_masks(model: Method, case: Case) -> RunMasks:
     result = forced(*inputs)
     maps = [resize(step, result.mask.shape[2:]).cpu() for step in result.steps]
     if prediction is not None:
-        maps = [carry_over(prediction, maps[0], step) for step in maps]
+        maps = [model.with_detail(prediction, maps[0], step) for step in maps]
     if forced.takes_low_precision(inputs[0]):  # which the base by itself does not
         maps[0] = forced.unrepaired(*inputs).probability
     names = model.step_names() or [f"step {number}" for number in range(1, len(maps))]

@@ -90,7 +90,7 @@ def predict(
             chunks(cases, batch_size),
             partial(read, base=model.base, keeps_image=overlays),
             (lambda scans: steadier(segmented(scans))) if steady and repaired else segmented,
-            Writer(folder, probabilities, page, stacked),
+            Writer(model, folder, probabilities, page, stacked),
             overlap=not model.like.is_cpu,
         )
         # Closed first, so that no thread is still writing when a failed folder is removed.

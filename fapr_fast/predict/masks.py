@@ -22,7 +22,8 @@ from fapr_fast.predict.review import Card, Review
 from fapr_fast.predict.scans import Failure, Scan, Segmented
 from fapr_fast.predict.stacks import Maps, file_name, picture_values
 from fapr_fast.predict.summary import Finding
-from fapr_fast.repair.scans import carry_over, resize
+from fapr_fast.repair.method import Method
+from fapr_fast.repair.scans import resize
 
 # A name that the file system will not take costs one mask. Any other error, such as a full disk, ends the job.
 _NAME_ERRORS = (errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL)
@@ -36,14 +37,17 @@ class Written(NamedTuple):
 
 
 class Writer:
-    def __init__(self, folder: Path, probabilities: bool, review: Review | None, stacked: Collection[str]) -> None:
-        self.folder, self.probabilities, self.review, self.stacked = folder, probabilities, review, stacked
+    def __init__(
+        self, model: Method, folder: Path, probabilities: bool, review: Review | None, stacked: Collection[str]
+    ) -> None:
+        self.model, self.folder = model, folder
+        self.probabilities, self.review, self.stacked = probabilities, review, stacked
 
     def __call__(self, segmented: Segmented | Failure) -> Written:
         if isinstance(segmented, Failure):
             return Written(segmented.case, segmented)
         scan = segmented.scan
-        base_probability, probability = _at_full_size(segmented, whole=self.probabilities)
+        base_probability, probability = _at_full_size(segmented, self.model, whole=self.probabilities)
         mask = probability >= MASK_THRESHOLD
         maps = {"": mask, PROBABILITY_FOLDER: probability} if self.probabilities else {"": mask}
         try:
@@ -62,7 +66,7 @@ class Writer:
             confidence=segmented.confidence,
             change=change,
             routed=segmented.routed,
-            cleared=segmented.cleared,
+            cleared=change > 0 and not lesions.count,
             flag=segmented.flag,
             lesions=lesions.count,
             area_px=int(area),
@@ -95,7 +99,7 @@ class Writer:
         return maps if stacked else None
 
 
-def _at_full_size(segmented: Segmented, whole: bool) -> tuple[np.ndarray, np.ndarray]:
+def _at_full_size(segmented: Segmented, model: Method, whole: bool) -> tuple[np.ndarray, np.ndarray]:
     """The base's probability and the final one, (H, W). They are one array where the repair changed nothing.
 
     Unless `whole`, the final one need only be right where it could reach the threshold.
@@ -109,7 +113,7 @@ def _at_full_size(segmented: Segmented, whole: bool) -> tuple[np.ndarray, np.nda
         # What is carried over is at most the sum of the two.
         box = np.s_[:, :] if whole else bounding_box(base + final >= MASK_THRESHOLD)
         before, after = resize(segmented.before, size)[0, 0][box], torch.from_numpy(final[box])
-        final[box] = carry_over(prediction[0][box], before, after).clamp_(0, 1).numpy()
+        final[box] = model.with_detail(prediction[0][box], before, after).numpy()
     return base, final
 
 

@@ -47,7 +47,6 @@ class Segmented(NamedTuple):
     after: Tensor
     confidence: float
     routed: bool
-    cleared: bool
     flag: str
 
 
@@ -108,5 +107,5 @@ def _segment_batch(batch: tuple[Scan, ...], model: Method, repaired: bool) -> It
     inputs = (torch.cat(maps).to(model.like.device) for maps in zip(*(scan.inputs for scan in batch), strict=True))
     result = (model if repaired else model.unrepaired)(*inputs)
     before, after = (maps.to("cpu", torch.float32).split(1) for maps in (result.steps[0], result.probability))
-    facts = (values.tolist() for values in (result.confidence, result.routed, result.cleared))
+    facts = (values.tolist() for values in (result.confidence, result.routed))
     return map(Segmented, batch, before, after, *facts, result.reasons)

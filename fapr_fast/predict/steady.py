@@ -101,8 +101,7 @@ def _steadied(frames: list[_Frame]) -> Segmented:
         after.lerp_(torch.from_numpy(held.astype(np.float32)), HOLD * float(agreement[row]) ** 3)
     frame.final = np.pad(after.clamp_(0, 1)[0, 0].numpy(), frame.rim, "edge")
     confidence = float(weights @ [frames[row].segmented.confidence for row in voters])
-    cleared = bool(frame.final.max() < MASK_THRESHOLD <= own.before.max())
-    return own._replace(after=after, confidence=confidence, routed=True, cleared=cleared)
+    return own._replace(after=after, confidence=confidence, routed=True)
 
 
 def _movements(frames: list[_Frame], region: np.ndarray) -> np.ndarray:

@@ -43,10 +43,12 @@ class Calibration(Calibrated):
         "faithful": False,
         "bf16": False,
         "weights": [usual for usual, _ in WEIGHTS.values()],
+        "detail_lasts": 1 / 3,  # if a saved mask's outline lasted longer, it would cut specks off the new one
     }
     faithful: Tensor  # low precision gave the masks of FP32
     bf16: Tensor  # OpenVINO's bf16 was there to take part in that trial
     weights: Tensor  # of the evidence of a mask's Dice
+    detail_lasts: Tensor  # for `carry_over`; not measured, but kept so that a stored run's results stay the same
     basis: Tensor
 
     def __init__(self) -> None:

@@ -132,7 +132,7 @@ class Method(nn.Module):
         chosen = refined._replace(rolled_back=rolled_back).chosen()
         probability = resize(chosen, size)
         if prediction is not None:
-            probability = carry_over(prediction, resize(prior, size), probability).clamp(0, 1)
+            probability = self.with_detail(prediction, resize(prior, size), probability)
         return Result(
             mask=probability >= MASK_THRESHOLD,
             probability=probability,
@@ -145,6 +145,10 @@ class Method(nn.Module):
             steps=refined.states,
             step_gates=refined.gates,
         )
+
+    def with_detail(self, prediction: Tensor, before: Tensor, after: Tensor) -> Tensor:
+        """The repair of a saved prediction, from the working size's maps, both resampled to the prediction's size."""
+        return carry_over(prediction, before, after, self.calibration.detail_lasts.to(after.device)).clamp(0, 1)
 
     def own_state(self) -> dict[str, Tensor]:
         """What a run or a checkpoint stores: the state without the base's weights."""

@@ -16,9 +16,6 @@ ROUNDING = 1e-4
 # A frame is blank if all but this share of it, which leaves room for text, lies this close to its mean.
 BLANK_SHARE, BLANK_SPREAD = 0.02, 0.05
 BLANK_GRID = 32
-# The share of its way to 0 or 1 that a map may move before a saved mask's detail is gone. If the old outline lasted
-# longer, it would cut specks off the new one.
-DETAIL_LASTS = 1 / 3
 
 
 def check_scans(images: Tensor, prediction: Tensor | None, needs_prediction: bool, device: torch.device) -> None:
@@ -91,7 +88,10 @@ def _triangles(old: int, new: int, like: Tensor) -> Tensor:
     return weights / weights.sum(1, keepdim=True)
 
 
-def carry_over(prediction: Tensor, before: Tensor, after: Tensor) -> Tensor:
-    """`after`, with the detail that the working size took from `prediction`, wherever `before` has hardly moved."""
+def carry_over(prediction: Tensor, before: Tensor, after: Tensor, lasts: Tensor) -> Tensor:
+    """`after`, with the detail that the working size took from `prediction`.
+
+    The detail fades, and is gone where `before` has moved the share `lasts` of its way to 0 or 1.
+    """
     moved = torch.maximum((after - before) / (1 - before).clamp(min=1e-4), (before - after) / before.clamp(min=1e-4))
-    return torch.lerp(prediction + (after - before), after, (moved / DETAIL_LASTS).clamp(max=1))
+    return prediction + (after - before) - (prediction - before) * (moved / lasts).clamp(max=1)

@@ -31,7 +31,7 @@ def frames(images, masks, routed=True, loop="x"):
     for frame, maps in enumerate(zip(images, masks, strict=True)):
         image, mask = (torch.tensor(values, dtype=torch.float32)[None, None] for values in maps)
         scan = Scan(Case(f"{loop}{frame}", Path(loop), frame=frame), None, (image,), None, None, None)
-        made.append(Segmented(scan, mask, mask, 0.5, routed, False, ""))
+        made.append(Segmented(scan, mask, mask, 0.5, routed, ""))
     return made
 
 

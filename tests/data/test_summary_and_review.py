@@ -49,6 +49,18 @@ def eraser(dark_model):
     return model
 
 
+def test_cleared_describes_the_written_mask(dark_model, tmp_path, save):
+    """One faint pixel is left at the working size, and is lost as the map is enlarged."""
+    model, speck = dark_model(size=64), torch.zeros(1, 1, 64, 64)
+    speck[..., 20, 20] = 0.6
+    model.refine = lambda images, output: Refined((output.probability, speck))
+    pixels = np.full((128, 128), 255, np.uint8)
+    pixels[20:60, 20:60] = 0
+    summary = predict(model, save("in/x.png", pixels), tmp_path / "out")
+    assert not np.asarray(Image.open(tmp_path / "out/x.png")).any()
+    assert summary.cleared == ["x"] and table(tmp_path / "out")["x"]["cleared"] == "True"
+
+
 def test_a_worked_example(eraser, tmp_path, save):
     scans = {name: np.full((48, 64), 255, np.uint8) for name in ("kept", "halved", "cleared", "blank")}
     scans["kept"][4:10, 2:22] = scans["kept"][30:33, 5:8] = 0

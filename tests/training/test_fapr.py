@@ -8,7 +8,6 @@ import torch.nn.functional as F
 import fapr_fast as fapr
 from fapr_fast.bases import PredictionsBase
 from fapr_fast.data.phantoms import phantom
-from fapr_fast.repair.scans import carry_over
 from fapr_fast.repair.specialists.method import MISS_WIDTHS
 from fapr_fast.repair.specialists.miss_router import MissRouter
 
@@ -88,8 +87,16 @@ def test_a_declined_repair_returns_the_bases_result_and_can_be_forced(busy):
 def test_a_moved_outline_leaves_no_speck_or_hole_along_the_saved_one(shift):
     depth = torch.arange(-19.5, 20)
     prediction, before, after = (depth > 0).float(), (0.5 + depth / 5).clamp(0, 1), (0.2 * (depth + shift)).sigmoid()
-    assert (carry_over(prediction, before, after) >= 0.5).diff().sum() == 1
-    torch.testing.assert_close(carry_over(before, before, after), after)
+    model = fapr.FAPR(PredictionsBase(16, (8, 8, 8)), "compact")
+    assert (model.with_detail(prediction, before, after) >= 0.5).diff().sum() == 1
+    torch.testing.assert_close(model.with_detail(before, before, after), after)
+
+
+@pytest.mark.parametrize(("own", "given"), [(torch.float32, torch.float64), (torch.bfloat16, torch.float32)])
+def test_saved_predictions_may_have_more_bits_than_the_model(own, given):
+    model = fapr.FAPR(PredictionsBase(16, (8, 8, 8)), "compact").eval().to(own)
+    prediction = (torch.rand(2, 1, 32, 32) > 0.5).to(given)
+    assert torch.equal(model(scans(2, 32), prediction).mask, prediction.bool())
 
 
 def test_saved_predictions_keep_detail_that_the_working_size_loses():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -73,6 +74,20 @@ def test_a_reader_of_format_1_gives_its_results_and_can_be_saved_again(toy, rele
         result = model(*inputs)
         torch.testing.assert_close(torch.cat(result.states, 1), expected[name], atol=1e-4, rtol=0)
         assert result.routed.all() and not model.takes_low_precision(images)
+
+
+def test_a_run_of_format_1_moves_a_larger_prediction_as_it_did(released):
+    folder, _, images, _ = released
+    images = F.interpolate(images, (90, 70), mode="bilinear")
+    prediction = (images < 0.3).float()
+    runs.save(old := fapr.load(folder / "masks_only"), folder / "again")
+    for model in old, fapr.load(folder / "again"):
+        result = model(images, prediction)
+        before, after = (F.interpolate(result.steps[step], (90, 70), mode="bilinear") for step in (0, -1))
+        added = (after - before).clamp(min=0) / (1 - before).clamp(min=1e-4)
+        removed = (before - after).clamp(min=0) / before.clamp(min=1e-4)
+        expected = prediction + added * (1 - prediction) - removed * prediction
+        torch.testing.assert_close(result.probability, expected, atol=1e-4, rtol=0)
 
 
 def test_a_checkpoint_of_format_1_resumes_to_its_results(toy, released):

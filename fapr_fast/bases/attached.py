@@ -32,6 +32,7 @@ from fapr_fast.bases.snapshot import frozen_copy, tensors_in
 from fapr_fast.ops.checks import autocast_dtype, check_count
 from fapr_fast.ops.frozen.native import takes
 from fapr_fast.ops.frozen.packing import Packing
+from fapr_fast.ops.frozen.parts import in_parts
 from fapr_fast.ops.frozen.resample import interleave
 from fapr_fast.ops.precision import in_bf16, in_low_precision
 
@@ -75,9 +76,9 @@ class AttachedBase(Packing, Base):
             empty = (images.new_empty(0, count, *grid) for count, grid in zip(channels, sizes, strict=True))
             return BaseOutput(images[:, :1], images[:, :1], tuple(empty))
         has_fast_path = self.wiring.has_own_pyramid or isinstance(self.network, OnnxNetwork)
+        frozen = not torch.is_grad_enabled() and takes(images)
         # A recording holds for one size only.
-        fuses = size == self.size and not has_fast_path and not torch.is_grad_enabled() and takes(images)
-        fuses = fuses and (self.fuse or in_low_precision())
+        fuses = frozen and size == self.size and not has_fast_path and (self.fuse or in_low_precision())
         preprocess = preprocess or self.preprocess
         if fuses and preprocess is PREPROCESSING["imagenet"] and self._takes_plain_rgb():
             inputs = interleave(images, IMAGENET_AFFINES)
@@ -90,7 +91,7 @@ class AttachedBase(Packing, Base):
             run = (
                 self.packs.get(weights, partial(fused_pass, run, inputs.shape[1:]), (bool(channels), in_bf16())) or run
             )
-        scores, *tapped = run(inputs)
+        scores, *tapped = in_parts(run, inputs) if frozen and self.wiring.has_own_pyramid else run(inputs)
         probability, logits = self.wiring.head(scores, padded, images.dtype)
         features = [resample(maps, level_size(padded, level)) for level, maps in enumerate(tapped, 1)]
         if autocast_dtype(images) is None:

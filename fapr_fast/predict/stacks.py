@@ -3,13 +3,14 @@
 import gzip
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
 from fapr_fast.data import Case, volumes
-from fapr_fast.data.case import as_file_stem
+from fapr_fast.data.case import as_file_stem, require_distinct_names
 from fapr_fast.data.frames import FILE_FAULTS
 from fapr_fast.data.images import frame_count, reader_of
 from fapr_fast.data.names import suffix_of
@@ -23,12 +24,15 @@ Append = Callable[[np.ndarray], object]
 def stacked_cases(cases: Sequence[Case], one_file: bool) -> set[str]:
     """The names of the cases that go into such files. Some of a loop's frames, without the rest, stay pictures."""
     names: set[str] = set()
+    files: list[Case] = []
     for (scan, _), members in groupby(cases, lambda case: (case.image, case.loop or case.name)):
         frames = list(members)
         with suppress(*FILE_FAULTS):
             wanted = reader_of(scan) is volumes or (one_file and frames[0].loop)
             if wanted and [case.frame or 0 for case in frames] == list(range(frame_count(scan))):
                 names.update(case.name for case in frames)
+                files.append(replace(frames[0], name=file_name(frames[0])))
+    require_distinct_names(files)
     return names
 
 

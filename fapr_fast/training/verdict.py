@@ -152,4 +152,4 @@ def has_memorised(train: Tensor, val: Tensor) -> bool:
     if min(len(train), len(val)) < 2:
         return False
     error = (train.var() / len(train) + val.var() / len(val)).sqrt()
-    return bool(train.mean() - val.mean() > max(MEMORISED_GAP, 2 * error))
+    return bool(train.mean() - val.mean() > (2 * error).clamp(min=MEMORISED_GAP))

@@ -57,6 +57,13 @@ def stack(load, cases):
     return np.stack([load(case)[0].numpy() for case in cases])
 
 
+def test_two_files_of_masks_never_share_a_name(write, scans, dark_model, tmp_path):
+    write("flat.nii", placed(scans[0])), write("stack.nii", placed(scans))
+    (tmp_path / "cases.csv").write_text("image,case\nflat.nii,x\nstack.nii,x\n")
+    with pytest.raises(ValueError, match="would both be written as"):
+        predict(dark_model(), tmp_path / "cases.csv", tmp_path / "out")
+
+
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize("frames", [np.s_[0], np.s_[:1], np.s_[:3]], ids=["2D", "one frame", "three frames"])
 def test_a_mask_goes_back_where_its_scan_lies(write, scans, dark_model, tmp_path, suffix, frames):

@@ -118,6 +118,7 @@ def test_state_dict_and_deepcopy_carry_every_decision(toy, busy, accepted):
 
 
 def test_fused_and_plain_paths_agree_with_float64(busy):
+    busy.precision = "fp32"
     with fapr.reference():
         expected = copy.deepcopy(busy).double()(scans())
     assert expected.probability.dtype == torch.float64
@@ -154,6 +155,7 @@ def test_threads_share_a_model(busy):
 
 
 def test_torch_compile_keeps_results_and_input_checks(busy):
+    busy.precision = "fp32"
     compiled = torch.compile(busy, backend="aot_eager")
     torch.testing.assert_close(compiled(scans()), busy(scans()))
     with pytest.raises(ValueError, match="255"):

@@ -13,6 +13,7 @@ from fapr_fast.bases.fusion.recording import Forward, Recording, runnable
 from fapr_fast.bases.fusion.rewrite import fuse
 from fapr_fast.bases.runtimes import same_results
 from fapr_fast.ops.backends import reference, warn_once
+from fapr_fast.ops.frozen.parts import in_parts
 from fapr_fast.ops.frozen.resample import channels_last
 from fapr_fast.ops.precision import low_precision
 
@@ -43,8 +44,7 @@ def fused_pass(plain: Forward, shape: Sequence[int]) -> Forward:
 @torch.autocast("cpu", enabled=False)
 def _one_by_one(forward: Forward, inputs: Tensor) -> Sequence[Tensor]:
     """A network may bake the batch size into a reshape, and one image's maps stay in cache."""
-    results = [forward(channels_last(image)) for image in inputs.split(1)]
-    return results[0] if len(results) == 1 else [torch.cat(parts) for parts in zip(*results, strict=True)]
+    return in_parts(lambda image: forward(channels_last(image)), inputs, 1)
 
 
 def _agrees(graph: fx.Graph, image: Tensor, expected: Sequence[Tensor]) -> bool:

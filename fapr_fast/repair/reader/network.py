@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +14,7 @@ from fapr_fast.bases.predictions import ConvUnit
 from fapr_fast.ops.checks import check_count
 from fapr_fast.ops.frozen.convolution import Convolution
 from fapr_fast.ops.frozen.packing import Packing
+from fapr_fast.ops.frozen.parts import in_parts
 from fapr_fast.ops.frozen.resample import double, interleave
 from fapr_fast.ops.frozen.transformer_block import HEAD_WIDTH, join_normalised
 from fapr_fast.repair.reader.dinov2 import PATCH, REGISTERS, DINOv2
@@ -68,9 +70,12 @@ class Reader(Packing):
     def read(self, images: Tensor, side: int | None = None) -> tuple[Tensor, Tensor]:
         """The lesion's logits, and a vector that sums up each scan. Training saves time with a smaller `side`."""
         side = side or self.size.side
-        grid, images = side // PATCH, resize(images, (side, side))
-        layers: Any = self.packed(images, self._pack) or self
-        blocks = layers.encoder(images)
+        packed = self.packed(images := resize(images, (side, side)), self._pack)
+        logits, summary = in_parts(partial(self._through, packed), images) if packed else self._through(self, images)
+        return logits, summary
+
+    def _through(self, layers: Any, images: Tensor) -> tuple[Tensor, Tensor]:
+        grid, blocks = images.shape[2] // PATCH, layers.encoder(images)
         tapped = join_normalised([blocks[tap] for tap in self.taps])
         coarse = layers.coarse(tapped[:, 1 + REGISTERS :].unflatten(1, (grid, grid)).permute(0, 3, 1, 2))
         detail = layers.detail(interleave(images, [(4, -2)] * 3))

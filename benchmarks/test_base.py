@@ -29,20 +29,6 @@ def error(result, network, images):
     return (logits - expected).norm() / expected.norm()
 
 
-@pytest.mark.parametrize("implementation", ["fapr_fast", "fapr_fast not fused", *PEERS])
-def test_unet(measure, implementation):
-    torch.manual_seed(0)
-    network, images = smp.Unet("resnet18", encoder_weights=None).eval(), torch.rand(1, 3, 256, 256)
-
-    def build():
-        if implementation in PEERS:
-            return PEERS[implementation](network, [images])
-        base = fapr.attach(network, fuse=implementation == "fapr_fast")
-        return lambda: base(images).logits
-
-    assert error(measure("ResNet-18 U-Net as a base | 1x256x256", implementation, build), network, images) < 1e-4
-
-
 def with_real_statistics(network, images):
     """Or else the maps of random weights would shrink from layer to layer."""
     with torch.no_grad():

@@ -30,7 +30,7 @@ def write_inputs(images, folder):
     for path in inputs.values():
         path.mkdir()
     for index, picture in enumerate(pictures):
-        picture.save(inputs["a folder"] / f"scan{index}.png")
+        picture.copy().save(inputs["a folder"] / f"scan{index}.png")  # Pillow keeps the encoder's settings
     pictures[0].save(inputs["a loop"] / "loop.tif", save_all=True, append_images=pictures[1:])
     return inputs
 

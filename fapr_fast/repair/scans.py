@@ -67,7 +67,9 @@ def resize(maps: Tensor, size: tuple[int, ...] | None) -> Tensor:
 
 def average_to(maps: Tensor, size: Sequence[int]) -> Tensor:
     """Resample by taking means over areas. Apple's GPUs can only by whole factors, so they borrow the CPU."""
-    return average_to(maps.cpu(), size).to(maps.device) if maps.is_mps else F.adaptive_avg_pool2d(maps, tuple(size))
+    if maps.is_mps:
+        return average_to(maps.cpu(), size).to(maps.device)
+    return F.adaptive_avg_pool2d(maps, (size[0], size[1]))
 
 
 def _resize_by_products(maps: Tensor, size: tuple[int, ...]) -> Tensor:

@@ -107,7 +107,7 @@ def draw(works, records):
     bars = [
         ("The default repair", workload, default.gain(times, left_out))
         for workload, times, left_out, _ in default.timings(records)
-        if workload.endswith(("batch 1", "folder"))
+        if workload.endswith(("batch 1", "folder")) and OURS not in left_out
     ]
     bars += [(work, workload, gain(results)) for work in CHARTED for workload, results in works.get(work, {}).items()]
     kinds = dict.fromkeys(bar[0] for bar in bars)

@@ -21,11 +21,11 @@ from benchmarks.default import doors
 from benchmarks.default.machine import describe_machine
 from benchmarks.default.plain import First, Second, image_to_mask
 from benchmarks.default.runtimes import FP32_PEERS, PEERS, Network, worth_timing
+from benchmarks.default.tables import EXACT, OURS
 from fapr_fast.repair.confidence import soft_dice
 from fapr_fast.repair.reader.tuned import tuned_copy
 
 TIMED_SCANS, PREDICTED_SCANS, CALIBRATION_SCANS = 8, 24, 32
-OURS, EXACT = "fapr_fast", "fapr_fast FP32"
 FASTEST_PEERS = ("ONNX Runtime", "OpenVINO FP32", "OpenVINO", "OpenVINO int8")
 
 

@@ -11,6 +11,7 @@ from torch._inductor import config as inductor
 
 import fapr_fast as fapr
 from benchmarks.peers import onnx_session, openvino_request
+from fapr_fast.bases.runtimes import processor_has_bf16
 
 COMPILED_BATCHES = (1, 8)
 
@@ -133,5 +134,4 @@ PEERS = FP32_PEERS | {
 
 def worth_timing():
     """Without bf16 arithmetic, OpenVINO's default is its FP32, and torch.compile's bf16 is emulated."""
-    has_bf16 = torch.cpu._is_avx512_bf16_supported()
-    return [name for name in PEERS if has_bf16 or name not in ("OpenVINO", "torch.compile bf16")]
+    return [name for name in PEERS if processor_has_bf16() or name not in ("OpenVINO", "torch.compile bf16")]

@@ -10,5 +10,5 @@ row "ResNet-18 U-Net" 1-resnet18
 row "ResNet-34 U-Net" 2-resnet34 --base "$3"
 row "U-KAN" 3-ukan --base "$4"
 row "Masks only" 4-masks --masks-only
-row "ResNet-18 U-Net" 5-doors --doors --peers "ONNX Runtime" "OpenVINO FP32" "OpenVINO int8"
-row "ResNet-18 U-Net with a tuned copy" 6-tuned-copy --tuned-copy --batches 1 --peers "ONNX Runtime" "OpenVINO FP32"
+row "ResNet-18 U-Net" 5-doors --doors --peers "ONNX Runtime" OpenVINO "OpenVINO FP32" "OpenVINO int8"
+row "ResNet-18 U-Net with a tuned copy" 6-tuned-copy --tuned-copy --batches 1 --peers "ONNX Runtime" OpenVINO "OpenVINO FP32"

@@ -1,17 +1,12 @@
 #include "kan.h"
 
 #include "../layers/activations.h"
+#include "../layers/splines.h"
 
 namespace fapr {
 namespace {
 
-constexpr Index splines = 8, most_tokens = 48;
-
-// In knot steps, spline j peaks at j - 3.5.
-INLINE Vec spline(Vec x, Index j) {
-  const Vec outer = max(Vec{}, 2 - abs(x * 2.5f - (j - 3.5f))), inner = max(Vec{}, outer - 1);
-  return (outer * outer * outer - 4 * inner * inner * inner) * (1.0f / 6);
-}
+constexpr Index most_tokens = 48;
 
 }  // namespace
 
@@ -41,8 +36,8 @@ void KanRound::mix(const Maps& x, Range tokens, const Sheet& sums, Vec* scratch)
     for (Index token = 0; token < count; ++token) {
       const Vec value = load(from + token * channels, lanes);
       own.at(0, token) = value * sigmoid(value);
-  UNROLL for (Index j = 0; j < splines; ++j)
-        if (const Index f = j + functions - splines; f > 0) own.at(f, token) = spline(value, j);
+  UNROLL for (Index j = 0; j < spline_count; ++j)
+        if (const Index f = j + functions - spline_count; f > 0) own.at(f, token) = spline(value, j);
     }
     // The lanes past the last channel would count towards the rows' scales.
     for (Index f = 1; lanes < L && f < functions; ++f)

@@ -5,6 +5,7 @@
 #include "context.h"
 #include "decode.h"
 #include "gated_update.h"
+#include "splines.h"
 #include "stage.h"
 #include "upsample_conv.h"
 
@@ -104,6 +105,24 @@ PYBIND11_MODULE(MODULE_NAME, module) {
                                    Elements grad_weight, int threads) {
     const Index inputs = x.channels + skip.channels;
     upsample_conv_backward(doubled(x, skip), {weight, inputs}, grad, grad_x, grad_skip, {grad_weight, inputs}, threads);
+  });
+
+  def("conv3x3", [](View x, Elements weight, View y, int threads) {
+    y.expect_writes();
+    convolve({x}, {weight, x.channels}, y, {}, threads);
+  });
+  def("conv3x3_backward", [](View grad, View x, Elements weight, View grad_x, Elements grad_weight, int threads) {
+    add_weight_gradient({x}, grad, {grad_weight, x.channels}, threads);
+    if (!grad_x.channels) return;
+    grad_x.expect_writes();
+    convolve({grad}, Weight{weight, x.channels}.transposed_from(0), grad_x, {}, threads);
+  });
+
+  def("splines", [](Elements x, Index rows, Index channels, Elements basis, int threads) {
+    splines(fp32(x), rows, channels, fp32(basis), threads);
+  });
+  def("splines_backward", [](Elements grad, Elements x, Index rows, Index channels, Elements grad_x, int threads) {
+    splines_backward(fp32(grad), fp32(x), rows, channels, fp32(grad_x), threads);
   });
 
   def("decode", [](std::vector<View> features, std::vector<Elements> parameters, std::vector<Index> widths,

@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fapr_fast.ops.frozen.kan_round import KanRound, cubic_splines, definition
+from fapr_fast.ops.frozen.kan_round import KanRound, definition
+from fapr_fast.ops.learning.splines import cubic_splines
 from fapr_fast.ops.precision import low_precision
 from tests.frozen.rounding import assert_rounds_like, int16, product
 

@@ -10,7 +10,7 @@ from torch import nn
 import fapr_fast as fapr
 from fapr_fast.bases.networks.ukan import UKAN, published_preprocess
 from fapr_fast.cost import count_executed
-from fapr_fast.ops.frozen import kan_round
+from fapr_fast.ops.learning.splines import cubic_splines
 
 
 def uneven_ukan(widths=(16, 24, 40), **options):
@@ -49,7 +49,7 @@ def test_splines_match_scipy():
     knots = np.linspace(-2.2, 2.2, 12)
     x = np.concatenate([np.linspace(-3, 3, 241), knots, [-1e30, 1e30]])
     expected = np.stack([BSpline.basis_element(knots[j : j + 5], extrapolate=False)(x) for j in range(8)], 1)
-    assert_near(kan_round.cubic_splines(torch.from_numpy(x)), torch.from_numpy(np.nan_to_num(expected)), 1e-12)
+    assert_near(cubic_splines(torch.from_numpy(x)), torch.from_numpy(np.nan_to_num(expected)), 1e-12)
 
 
 @pytest.mark.parametrize("size", [(64, 32), (37, 50), (1, 1)])

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from fapr_fast.ops.frozen.convolution import Convolution, tile_for
 from fapr_fast.ops.frozen.folding import folded
-from fapr_fast.ops.frozen.kan_round import KNOT_STEP, SPLINES, KanRound, kan_linear
+from fapr_fast.ops.frozen.kan_round import KanRound, kan_linear
 from fapr_fast.ops.frozen.native import takes
 from fapr_fast.ops.frozen.packing import Packing
 from fapr_fast.ops.frozen.resample import channels_last
+from fapr_fast.ops.learning.splines import KNOT_STEP, SPLINES
 
 
 class ConvPair(Packing):

@@ -6,23 +6,15 @@ from torch import Tensor
 
 from fapr_fast.ops.frozen import native
 from fapr_fast.ops.frozen.native import announced, current_format, dense, dense_maps, described, new_maps
-
-SPLINES = 8
-KNOT_STEP = 0.4
-
-
-def cubic_splines(x: Tensor) -> Tensor:
-    """(...) -> (..., 8). On uniform knots, every B-spline is the same bump, moved to its own peak."""
-    peaks = torch.arange(SPLINES, dtype=x.dtype, device=x.device) - (SPLINES - 1) / 2
-    outer = (2 - ((x / KNOT_STEP).unsqueeze(-1) - peaks).abs()).relu()
-    inner = (outer - 1).relu()
-    return (outer * outer * outer - 4 * inner * inner * inner) / 6
+from fapr_fast.ops.learning.native import takes
+from fapr_fast.ops.learning.splines import SPLINES, Splines, cubic_splines
 
 
 def kan_linear(tokens: Tensor, base: Tensor, spline: Tensor, scaler: Tensor) -> Tensor:
     """On every edge, a multiple of SiLU plus a spline. The channels are the last axis."""
-    spline = (spline * scaler.unsqueeze(-1)).flatten(1)
-    return F.linear(F.silu(tokens), base) + F.linear(cubic_splines(tokens).flatten(-2), spline)
+    spline = spline * scaler.unsqueeze(-1)
+    basis, spline = (Splines.apply(tokens), spline.mT) if takes(tokens) else (cubic_splines(tokens), spline)
+    return F.linear(F.silu(tokens), base) + F.linear(basis.flatten(-2), spline.flatten(1))
 
 
 def definition(x: Tensor, base: Tensor, spline: Tensor, scaler: Tensor, filters: Tensor, bias: Tensor) -> Tensor:

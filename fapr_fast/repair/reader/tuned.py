@@ -9,6 +9,7 @@ from torch import Tensor
 from fapr_fast.bases.attached import AttachedBase
 from fapr_fast.bases.base import Base, BaseOutput
 from fapr_fast.bases.snapshot import frozen_copy
+from fapr_fast.ops.learning.convolution import FastConvolutions
 
 
 class TunedCopy(AttachedBase):
@@ -20,8 +21,10 @@ class TunedCopy(AttachedBase):
         return super().train(mode)
 
     def mask_only(self, images: Tensor, prediction: Tensor | None = None) -> BaseOutput:
-        learns = self.training and torch.is_grad_enabled()
-        return self.outputs(images, with_features=False) if learns else super().mask_only(images)
+        if not (self.training and torch.is_grad_enabled()):
+            return super().mask_only(images)
+        with FastConvolutions():
+            return self.outputs(images, with_features=False)
 
 
 def can_be_tuned(base: Base) -> bool:

@@ -2,21 +2,17 @@
 
 import copy
 import importlib
-import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
-from pathlib import Path
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import fapr_fast as fapr
+from benchmarks.default.plain import First, Second
 from benchmarks.workloads import PYRAMIDS, PlainRepair, lesion_maps, open_repair, repair_inputs
-from fapr_fast.data import load_image
-from fapr_fast.data.phantoms import write_phantoms
 
 
 class Setting(NamedTuple):
@@ -26,10 +22,13 @@ class Setting(NamedTuple):
     models: tuple[tuple[str, str], ...]
     compiler: dict[str, Any]  # the peer's arguments to torch.compile
 
-    @property
-    def own_options(self) -> dict[str, Any]:
-        """Our defaults on a GPU, and what is quick at toy size."""
-        return {} if self.device == "cuda" else self.compiler
+    def own_options(self, trains: bool = False) -> dict[str, Any]:
+        """What docs/gpu.md advises, or what is quick at toy size."""
+        graphs = {"mode": "reduce-overhead"} if trains else {}
+        return {"dynamic": False, **graphs} if self.device == "cuda" else self.compiler
+
+    def peer_options(self, **changes: bool) -> dict[str, Any]:
+        return self.compiler | ({"options": self.compiler["options"] | changes} if self.device == "cuda" else {})
 
 
 class Contender(NamedTuple):
@@ -38,6 +37,7 @@ class Contender(NamedTuple):
     call: Callable[[], Any]
     expected: Tensor | None = None  # of the first sample
     tf32: bool = True
+    searches: bool = True  # its first call times cuDNN's or the compiler's choices
     captured: bool = False  # time it inside a CUDA graph too, which leaves the host out
     profiled: bool = False
     floor_bytes: int = 0
@@ -45,30 +45,42 @@ class Contender(NamedTuple):
     result_bytes: int = 0  # gradients of the weights, which are not activations
 
 
-def default_job(setting: Setting) -> Iterator[Contender | dict[str, Any]]:
-    """The default preset on U-KAN: a short fit on phantoms, from random weights, and then scan to mask."""
-    torch.manual_seed(0)
-    toy = setting.device == "cpu"
-    base = fapr.attach(fapr.bases.UKAN((8, 8, 8)) if toy else fapr.bases.UKAN(), size=setting.side)
-    model = fapr.FAPR(base, reader={"side": 56, "depth": 1, "width": 64} if toy else None)
-    with tempfile.TemporaryDirectory() as folder:
-        cases = fapr.read_cases(write_phantoms(Path(folder, "scans"), 16 if toy else 64, setting.side, seed=0))
-        images = torch.stack([load_image(case) for case in cases[: max(setting.batches)]])
-        start = time.perf_counter()
-        fapr.fit(model, cases, epochs=2, epoch_scans=0, pretrained="", device=setting.device, progress=False)
-    seconds = time.perf_counter() - start
-    yield {"workload": f"default, fit on {len(cases)} scans", "contender": "fapr_fast", "seconds": seconds}
+Job = Callable[[], Iterator[Contender]]
+DEFAULT_MODES = {"cuda": ("tf32", "fp16"), "cpu": ("tf32",)}
 
-    model.accepted, model.route, model.precision = True, "all", "fp32"
-    with torch.no_grad():
-        expected = model(images[:1]).probability.to(setting.device)
-    model, images = model.to(setting.device), images.to(setting.device)
-    for name in "fapr_fast", "fapr_fast compiled":
-        if name.endswith("compiled"):
-            model.compile(**setting.own_options)
-        for batch in setting.batches:
-            call = torch.no_grad()(lambda scans=images[:batch]: model(scans).probability)
-            yield Contender(f"default, batch {batch}", name, call, expected)
+
+def default_job(setting: Setting, batch: int, mode: str, side: str) -> Iterator[Contender]:
+    """Scan to mask with a ResNet-18 U-Net, in tf32 or fp16. The weights are random, so every scan is read."""
+    torch.manual_seed(0)
+    base = fapr.attach(fapr.bases.build_network("unet").model, "imagenet", size=setting.side)
+    model = fapr.FAPR(base, reader={"side": 56, "depth": 1, "width": 64} if setting.device == "cpu" else None).eval()
+    model.consensus.share.fill_(0.5)
+    model.route, images = "all", lesion_maps(batch, (setting.side, setting.side))
+    expected = model(images[:1]).probability.to(setting.device)
+    dtype = torch.float16 if mode == "fp16" else torch.float32
+    model, images = model.to(setting.device, dtype, memory_format=torch.channels_last), images.to(setting.device, dtype)
+
+    def contender(name: str, repair: Callable[[Tensor], Tensor]) -> Contender:
+        return Contender(f"default {mode} batch {batch}", name, torch.no_grad()(partial(repair, images)), expected)
+
+    if side == "peer":
+        plain = PlainDefault(model).eval()
+        yield contender("eager", fapr.reference()(plain))
+        yield contender("torch.compile", fapr.reference()(torch.compile(plain, **setting.peer_options(freezing=True))))
+        return
+    compiled = copy.deepcopy(model)
+    compiled.compile(**setting.own_options())
+    yield contender("fapr_fast", lambda scans: model(scans).probability)
+    yield contender("fapr_fast compiled", lambda scans: compiled(scans).probability)._replace(profiled=True)
+
+
+class PlainDefault(torch.nn.Module):
+    def __init__(self, model: fapr.FAPR) -> None:
+        super().__init__()
+        self.first, self.second = First(model), Second(model)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.second(images, self.first(images)[1])[0]
 
 
 def repair_flops(repair: fapr.Repair, batch: int, side: int) -> float:
@@ -95,8 +107,7 @@ def repair_job(setting: Setting, preset: str, pyramid: str, batch: int, mode: st
         weights = [weight for key, weight in model.named_parameters() if "recover" not in key]
 
         def call() -> Tensor:
-            if name == "torch.compile":
-                torch.compiler.cudagraph_mark_step_begin()
+            torch.compiler.cudagraph_mark_step_begin()
             with torch.set_grad_enabled(trains):
                 result = model(*arguments)[0]
                 if trains:
@@ -109,13 +120,15 @@ def repair_job(setting: Setting, preset: str, pyramid: str, batch: int, mode: st
         return Contender(workload, name, call, expected, mode != "fp32", floor_flops=flops, result_bytes=gradients)
 
     if side == "peer":
-        yield contender("torch.compile", torch.compile(plain.eval(), **setting.compiler), mask, *features)
+        yield contender("eager", plain, mask, *features)
+        yield contender(
+            "torch.compile", torch.compile(plain.eval(), **setting.peer_options(freezing=not trains)), mask, *features
+        )
         return
     compiled = copy.deepcopy(repair)
-    compiled.compile(**setting.own_options)
-    yield contender("eager", plain, mask, *features)
-    yield contender("fapr_fast", repair, mask, features)
-    yield contender("fapr_fast compiled", compiled, mask, features)._replace(profiled=True)
+    compiled.compile(**setting.own_options(trains))
+    yield contender("fapr_fast", repair, mask, features)._replace(searches=False)
+    yield contender("fapr_fast compiled", compiled, mask, features)._replace(searches=False, profiled=True)
 
 
 def op_job(setting: Setting, batch: int, name: str) -> Iterator[Contender]:
@@ -140,23 +153,28 @@ def op_job(setting: Setting, batch: int, name: str) -> Iterator[Contender]:
     expected = module.definition(*plain_arguments)
     moved = sum(tensor.nbytes for tensor in (*given, expected) if isinstance(tensor, Tensor))
     contender = partial(Contender, f"{name} batch {batch}", expected=expected[:1], floor_bytes=moved)
-    compiled = torch.compile(module.definition, **without_graphs(setting.compiler))
+    # Single ops go into the check's own graph, which spares the peer a copy of its inputs.
+    compiled = torch.compile(module.definition, **setting.peer_options(**{"triton.cudagraphs": False}))
     yield contender("eager", partial(module.definition, *plain_arguments))
     # The definition of `descriptors` loops until its labels settle, which no graph can hold.
     yield contender("torch.compile", partial(compiled, *plain_arguments), captured=name != "descriptors")
-    yield contender("fapr_fast", partial(getattr(module, name), *given), captured=True, profiled=True)
+    yield contender("fapr_fast", partial(getattr(module, name), *given), searches=False, captured=True, profiled=True)
 
 
-def without_graphs(compiler: dict[str, Any]) -> dict[str, Any]:
-    """Single ops go into the check's own graph, which spares the peer a copy of its inputs."""
-    return compiler | ({"options": compiler["options"] | {"triton.cudagraphs": False}} if "options" in compiler else {})
-
-
-def jobs(setting: Setting, modes: list[str]) -> dict[str, Callable[[], Iterator[Any]]]:
-    """By name. The peers of `Repair` come last, since they take longest to compile."""
-    found = {"default": partial(default_job, setting)}
-    for name, batch in product(fapr.ops.__all__, setting.batches):
-        found[f"ops-{name}-{batch}"] = partial(op_job, setting, batch, name)
-    for side, mode, model, batch in product(("ours", "peer"), modes, setting.models, setting.batches):
-        found[f"{side}-{mode}-{'-'.join(model)}-{batch}"] = partial(repair_job, setting, *model, batch, mode, side)
+def jobs(setting: Setting, modes: list[str]) -> dict[str, Job]:
+    """By name. What is quick to compile takes both batch sizes in one job."""
+    found: dict[str, Job] = {}
+    for side, mode, batch in product(("ours", "peer"), DEFAULT_MODES[setting.device], setting.batches):
+        found[f"{side}-default-{mode}-{batch}"] = partial(default_job, setting, batch, mode, side)
+    for mode, model in product(modes, setting.models):
+        stem = "-".join((mode, *model))
+        job = partial(repair_job, setting, *model, mode=mode)
+        found[f"ours-{stem}"] = partial(at_each_batch, partial(job, side="ours"), setting.batches)
+        found |= {f"peer-{stem}-{batch}": partial(job, batch, side="peer") for batch in setting.batches}
+    for name in fapr.ops.__all__:
+        found[f"ops-{name}"] = partial(at_each_batch, partial(op_job, setting, name=name), setting.batches)
     return found
+
+
+def at_each_batch(job: Callable[[int], Iterator[Contender]], batches: tuple[int, ...]) -> Iterator[Contender]:
+    return chain.from_iterable(map(job, batches))

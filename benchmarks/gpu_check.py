@@ -3,7 +3,7 @@
     python benchmarks/gpu_check.py OUT tests      writes OUT/tests.log
     python benchmarks/gpu_check.py OUT timings    adds each row to OUT/gpu.jsonl as it is measured
 
-Timings run one at a time. A call that was cut short goes on where it stopped when it is repeated.
+Jobs compile side by side, and are then timed one at a time. A repeated call skips those that are done.
 """
 
 import argparse
@@ -12,18 +12,24 @@ import os
 import re
 import subprocess
 import sys
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = [
     "tests/gpu/test_on_gpu.py",
+    "tests/gpu/test_replay.py",
     "tests/repair/test_repair.py",
     "tests/ops",
     "tests/masks",
     "tests/training/test_on_a_gpu.py",
     "tests/cost/test_footprint.py",
 ]
+CORES = len(os.sched_getaffinity(0))
+SECONDS_TO_TIME = 60
 MODELS = (("paper", "ukan"), ("compact", "resnet"))
 
 
@@ -36,7 +42,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--modes", nargs="+", default=["training", "tf32", "bf16"], help="of these and fp32 (TF32 off)")
     parser.add_argument("--side", type=int, default=256, help="of the images, a multiple of 32")
     parser.add_argument("--coordinate-descent", action="store_true", help="the peer's slowest tuning step")
-    parser.add_argument("--limit", type=float, default=300, help="seconds for each timing job")
+    parser.add_argument("--limit", type=float, default=900, help="seconds for a job to compile")
+    parser.add_argument("--at-once", type=int, default=CORES, help="jobs that compile side by side, in 3 GB each")
     return parser.parse_args()
 
 
@@ -49,9 +56,9 @@ def logged(command: list[str], log: Path, **environment: str) -> bool:
 
 
 def run_tests(arguments: argparse.Namespace) -> bool:
-    workers = ["-n", str(max(1, len(os.sched_getaffinity(0)) // 2)), "--dist", "worksteal"]
+    workers = ["-n", str(CORES), "--dist", "worksteal"]
     tests = ["tests/ops/test_gated_update.py"] if arguments.toy else [*TESTS, *workers]
-    options = ["-v", "--tb=short", "--durations=10", "--continue-on-collection-errors"]
+    options = ["-v", "-rfE", "--tb=short", "--durations=10", "--continue-on-collection-errors"]
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     return logged(
         ["-m", "pytest", *options, *tests], arguments.out / "tests.log", OMP_NUM_THREADS="1", PYTHONPATH=paths
@@ -63,7 +70,7 @@ def chosen_jobs(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
 
     if arguments.toy:
         setting = gpu_cases.Setting("cpu", 32, (1,), (("compact", "ukan"),), {"backend": "eager"})
-        modes, only = ["tf32"], "default|ours|corrupt"
+        modes, only = ["tf32"], "ours|corrupt"
     else:
         options = {"max_autotune": True, "triton.cudagraphs": True}
         options["coordinate_descent_tuning"] = arguments.coordinate_descent
@@ -81,21 +88,49 @@ def run_timings(arguments: argparse.Namespace) -> bool:
         sys.exit(f"gpu_check: {path} was measured with other options: choose another folder")
     if not rows:
         gpu_timing.append(path, gpu_timing.describe(setting))
-    context, passed = multiprocessing.get_context("forkserver"), True
-    context.set_forkserver_preload(["torch", "sympy"])
-    for name, job in jobs.items():
-        if {"job": name, "outcome": "done"} in rows:
-            continue
-        # A process of its own, so that one job's crash, memory and compiled code never reach the next.
-        (process := context.Process(target=gpu_timing.work, args=(job, path))).start()
-        process.join(arguments.limit)
-        outcome = {0: "done", None: "out of time"}.get(process.exitcode, "failed")
-        process.kill()
-        process.join()
-        gpu_timing.append(path, {"job": name, "outcome": outcome})
-        passed &= outcome == "done"
+    due = [(name, job) for name, job in jobs.items() if {"job": name, "outcome": "done"} not in rows]
+    waves = [dict(due[start : start + arguments.at_once]) for start in range(0, len(due), arguments.at_once)]
+    passed = [run_wave(wave, path, arguments.limit) for wave in waves]
     print(gpu_report.tables(gpu_report.read(path)))
-    return passed
+    return all(passed)
+
+
+def run_wave(jobs: dict[str, Any], path: Path, limit: float) -> bool:
+    """Each job has a process of its own, so that its crash, memory and compiled code never reach another."""
+    from benchmarks import gpu_timing
+
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, CORES // len(jobs)))
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "sympy"])
+    gpu, started, deadline = context.Semaphore(), {}, time.monotonic() + limit
+    for name, job in jobs.items():
+        ours, theirs = context.Pipe()
+        (process := context.Process(target=gpu_timing.work, args=(job, path, gpu, theirs))).start()
+        theirs.close()
+        started[name] = process, ours
+    ready = {name for name, (_, pipe) in started.items() if answers(pipe, deadline - time.monotonic())}
+    for name in started.keys() - ready:
+        started[name][0].kill()
+    outcomes = [time_alone(name, *started[name], name in ready, path) for name in started]
+    return all(outcomes)
+
+
+def time_alone(name: str, process: Any, pipe: Connection, ready: bool, path: Path) -> bool:
+    from benchmarks import gpu_timing
+
+    if ready:
+        pipe.send("go")
+    done = ready and answers(pipe, SECONDS_TO_TIME)
+    process.kill()
+    process.join()
+    gpu_timing.append(path, {"job": name, "outcome": "done" if done else "failed"})
+    return done
+
+
+def answers(pipe: Connection, seconds: float) -> bool:
+    with suppress(EOFError):
+        return pipe.poll(max(seconds, 0)) and bool(pipe.recv())
+    return False
 
 
 def main() -> bool:

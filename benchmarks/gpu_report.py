@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-DEFAULT_COLUMNS = ["FAPR", "ms", "compiled ms", "error against a CPU"]
+DEFAULT_COLUMNS = ["default", "eager ms", "torch.compile ms", "default ms", "compiled ms", "speed-up", "error"]
 REPAIR_COLUMNS = [
     "Repair", "eager ms", "torch.compile ms", "default ms", "compiled ms", "speed-up", "floor ms", "launches",
     "eager MB", "default MB", "compiled MB",
@@ -41,14 +41,15 @@ def tables(lines: list[dict[str, Any]]) -> str:
         eager, peer, ours, compiled = (
             rows[name] for name in ("eager", "torch.compile", "fapr_fast", "fapr_fast compiled")
         )
+        times = [1e3 * row["seconds"] for row in (eager, peer, ours, compiled)]
+        times.append(min(times[1], times[0]) / times[3])
         if workload.startswith("default"):
-            defaults.append([workload, *(1e3 * row["seconds"] for row in (ours, compiled)), ours["error"]])
+            defaults.append([workload.removeprefix("default "), *times, compiled["error"]])
         elif workload.startswith("Repair"):
             mode = workload.split()[3].replace("training", "tf32")
             floor = ours["flops"] / lines[0]["matmul_flops_per_second"].get(mode, math.nan)
-            times = [1e3 * row["seconds"] for row in (eager, peer, ours, compiled)]
             memory = [eager["peak_bytes"], ours["peak_bytes"], compiled["peak_bytes"] + compiled["retained_bytes"]]
-            figures = [*times, min(times[1], times[0]) / times[3], 1e3 * floor, len(compiled.get("launches", ()))]
+            figures = [*times, 1e3 * floor, len(compiled.get("launches", ()))]
             repairs.append([workload.removeprefix("Repair "), *figures, *(size / 1e6 for size in memory)])
         else:
             times = [row["seconds"] for row in (eager, peer, ours)]

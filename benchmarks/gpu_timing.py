@@ -6,13 +6,14 @@ import json
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.gpu_cases import Contender, Setting
+from benchmarks.gpu_cases import Contender, Job, Setting
 
 ROUNDS, ROUND_SECONDS, CALLS_IN_GRAPH = 7, 0.015, 10
 
@@ -62,13 +63,12 @@ def matmul_rates() -> dict[str, float]:
 
 
 def warm_up(contender: Contender) -> dict[str, Any]:
-    torch.backends.cudnn.allow_tf32 = contender.tf32
-    first = seconds_per_call(contender.call)
-    for _ in range(3):
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = contender.tf32
+    for _ in range(4):
         contender.call()
     difference = contender.call().detach()[:1].double() - contender.expected
     error = float(difference.norm() / contender.expected.norm())
-    return {"workload": contender.workload, "contender": contender.name, "first_call_seconds": first, "error": error}
+    return {"workload": contender.workload, "contender": contender.name, "error": error}
 
 
 def reserved_bytes() -> int:
@@ -77,7 +77,7 @@ def reserved_bytes() -> int:
 
 
 def measure(contender: Contender) -> dict[str, Any]:
-    torch.backends.cudnn.allow_tf32 = contender.tf32
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = contender.tf32
     times = rounds(contender.call)
     row = {"seconds": statistics.median(times), "least": min(times), "most": max(times), "flops": contender.floor_flops}
     if not torch.cuda.is_initialized():
@@ -118,20 +118,50 @@ def append(path: Path, row: dict[str, Any]) -> None:
     print({key: value for key, value in row.items() if key != "launches"}, flush=True)
 
 
-def work(job: Callable[[], Iterator[Contender | dict[str, Any]]], path: Path) -> None:
-    """A job gives contenders to time, or finished rows."""
+class Turn:
+    """Jobs compile side by side, but take turns on the GPU wherever they choose a kernel by its time."""
+
+    def __init__(self, gpu: Any) -> None:
+        from torch._inductor.runtime.benchmarking import benchmarker
+
+        self.gpu, self.held = gpu, False
+        self.time_a_choice, benchmarker.benchmark_gpu = benchmarker.benchmark_gpu, self.time_in_turn
+        torch._dynamo.on_compile_start(lambda _: self.hold(False))
+        torch._dynamo.on_compile_end(lambda _: self.hold(True))
+
+    def hold(self, held: bool) -> None:
+        if held != self.held:
+            self.gpu.acquire() if held else self.gpu.release()
+            self.held = held
+
+    def time_in_turn(self, *args: Any, **kwargs: Any) -> Any:
+        before = self.held
+        self.hold(True)
+        try:
+            return self.time_a_choice(*args, **kwargs)
+        finally:
+            self.hold(before)
+
+
+def work(job: Job, path: Path, gpu: Any, parent: Connection) -> None:
+    """Prepare the job's contenders, and measure them once the parent says that nothing else runs."""
     # A kernel that falls back would otherwise be timed as its definition.
-    warnings.filterwarnings("error", "fapr_fast: (running the slower|GPU masks)")
+    warnings.filterwarnings("error", "fapr_fast: (running the slower|running without|GPU masks)")
     torch.backends.cudnn.benchmark = True
+    turn, prepared = Turn(gpu), []
     for contender in job():
-        if isinstance(contender, dict):
-            append(path, contender)
-            continue
         on_gpu = torch.cuda.is_initialized()
         before = reserved_bytes() if on_gpu else 0
-        row = warm_up(contender) | ({"retained_bytes": reserved_bytes() - before} if on_gpu else {})
-        row |= measure(contender)
-        # The profiler slows what follows it, so such a contender comes last in its job.
-        if on_gpu and contender.profiled:
-            row["launches"] = launches(contender.call)
-        append(path, row)
+        try:
+            turn.hold(contender.searches)
+            row = warm_up(contender)
+        finally:
+            turn.hold(False)
+        prepared.append((contender, row | ({"retained_bytes": reserved_bytes() - before} if on_gpu else {})))
+    parent.send("ready")
+    parent.recv()
+    rows = [row | measure(contender) for contender, row in prepared]
+    # The profiler slows what follows it, so it comes last.
+    for (contender, _), row in zip(prepared, rows, strict=True):
+        append(path, row | ({"launches": launches(contender.call)} if on_gpu and contender.profiled else {}))
+    parent.send("done")

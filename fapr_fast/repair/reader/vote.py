@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # The most that the base's logits count for. Saved masks are often 0 or 1, which no reader could outvote.
 MODEL_LOGIT_LIMIT, SAVED_LOGIT_LIMIT = 10.0, 4.0
 READ_ALL = 2.0  # a threshold above every soft Dice
+Reading = tuple[Tensor, Tensor]
 
 
 class Opinions(NamedTuple):
@@ -31,6 +32,17 @@ class Opinions(NamedTuple):
     first: Tensor  # its logits, or its tuned copy's
     second: Tensor  # the reader's logits, at the same size
     presence: Tensor  # (N,): the reader's logit that there is a lesion
+
+
+def cut_vote(first: Tensor, second: Tensor, share: Tensor | float, cuts: Tensor | bool = True) -> tuple[Tensor, Tensor]:
+    """The logits of a vote in which `second` has this share, and their peak before the cut."""
+    vote = first.lerp(second, share)
+    # Where the two disagree the vote is faint, so it is cut halfway between its background and its peak.
+    peak, background = vote.amax(PIXELS, keepdim=True), vote.clamp(max=0)
+    floor = background.sum(PIXELS, keepdim=True) / background.sign().sum(PIXELS, keepdim=True).abs().clamp(min=1)
+    # That alone would draw on every scan, so it never fills a mask that the base and the vote left empty.
+    drawn = (peak >= 0) | (first.amax(PIXELS, keepdim=True) >= 0)
+    return vote - ((peak + floor) / 2).clamp(max=0) * (drawn & cuts), peak
 
 
 class Consensus(Calibrated):
@@ -47,15 +59,19 @@ class Consensus(Calibrated):
         self.register_buffer("share", torch.zeros(()))
         self.register_buffer("least_presence", torch.zeros(()))
 
-    def forward(self, images: Tensor, output: "BaseOutput") -> Refined:
-        return self.stages(self.opinions(images, output))
+    def forward(self, images: Tensor, output: "BaseOutput", reading: Reading | None = None) -> Refined:
+        return self.stages(self.opinions(images, output, reading))
+
+    def read(self, images: Tensor) -> Reading:
+        """The part of the work that does not wait for the base."""
+        return self.reader(images)
 
     def is_unsure(self, sureness: Tensor) -> Tensor:
         """Which scans to read, from the base's soft Dice. That of a binary mask is 1, which says nothing."""
         return (sureness < self.read_below) | (sureness >= 1)
 
-    def opinions(self, images: Tensor, output: "BaseOutput") -> Opinions:
-        logits, presence = self.reader(images)
+    def opinions(self, images: Tensor, output: "BaseOutput", reading: Reading | None = None) -> Opinions:
+        logits, presence = reading or self.read(images)
         second = F.interpolate(logits.float(), output.logits.shape[2:], mode="bilinear")
         if second.requires_grad and not torch.compiler.is_compiling():
             second.register_hook(self._warn_if_silent)
@@ -68,14 +84,8 @@ class Consensus(Calibrated):
 
     def candidate(self, opinions: Opinions, share: Tensor | float) -> tuple[Tensor, Tensor]:
         """The lesion's probability map, supposing that there is one, and the (N,) probability that there is."""
-        vote = opinions.first.lerp(opinions.second, share)
-        # Where the two disagree the vote is faint, so it is cut halfway between its background and its peak.
-        peak, background = vote.amax(PIXELS, keepdim=True), vote.clamp(max=0)
-        floor = background.sum(PIXELS, keepdim=True) / background.sign().sum(PIXELS, keepdim=True).abs().clamp(min=1)
-        # That alone would draw on every scan, so it never fills a mask that the base and the vote left empty.
-        drawn = (peak >= 0) | (opinions.first.amax(PIXELS, keepdim=True) >= 0)
-        cut = ((peak + floor) / 2).clamp(max=0) * (drawn & (self.share > 0))
-        return (vote - cut).sigmoid_().to(opinions.prior.dtype), (opinions.presence + peak.flatten() / 2).sigmoid()
+        vote, peak = cut_vote(opinions.first, opinions.second, share, self.share > 0)
+        return vote.sigmoid_().to(opinions.prior.dtype), (opinions.presence + peak.flatten() / 2).sigmoid()
 
     def stages(self, opinions: Opinions) -> Refined:
         prior, (voted, presence) = opinions.prior, self.candidate(opinions, self.share)

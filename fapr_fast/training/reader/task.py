@@ -24,7 +24,6 @@ from fapr_fast.training.tasks import MethodTask
 
 # The first is the usual one: another has to prove itself against it.
 SHARES = (0.5, 0.3, 0.4, 0.6, 0.7, 0.8, 0.9)
-SHARES_BESIDE_A_COPY = (0.3, 0.1, 0.5, 0.7, 0.9)
 STANDARD_ERRORS = 1.5
 MOST_CLEARED = 0.02  # of the validation lesions
 KEPT_CHANGE, LEAST_CASES_TO_ROUTE = 0.97, 20
@@ -38,10 +37,6 @@ class ReaderTask(MethodTask):
     recipe_kind = ReaderRecipe
     side: int | None = None
     tries_low_precision = True
-
-    @property
-    def shares(self) -> tuple[float, ...]:
-        return SHARES if self.model.consensus.tuned_copy is None else SHARES_BESIDE_A_COPY
 
     def size_for(self, dataset: Dataset) -> bool:
         """A few cases teach the reader little, but are enough to adapt what the base knows."""
@@ -77,7 +72,7 @@ class ReaderTask(MethodTask):
             consensus.reader.encoder.load_pretrained(self.recipe.pretrained)
         if consensus.tuned_copy is not None:
             dataset.session.say("A copy of the base is tuned too, and the run stores its difference from the base")
-        consensus.share.fill_(self.shares[0])
+        consensus.share.fill_(SHARES[0])
         consensus.read_below.fill_(READ_ALL)
         knows_normal = not all(dataset.has_lesion[index] for index in dataset.train)
         consensus.least_presence.fill_(self.recipe.least_presence * knows_normal)
@@ -123,7 +118,7 @@ class ReaderTask(MethodTask):
         consensus, rows = self.model.consensus, []
         for batch in dataset.batches(dataset.val, "calibration"):
             opinions = consensus.opinions(batch.images, batch.through(self.model).output)
-            maps, presence = zip(*(consensus.candidate(opinions, share) for share in self.shares), strict=True)
+            maps, presence = zip(*(consensus.candidate(opinions, share) for share in SHARES), strict=True)
             base_mask, has_lesion = mask_of(opinions.prior), batch.truth.amax(PIXELS).bool()
             for_each_share = (
                 [dice_of(candidate, batch.truth) for candidate in maps],
@@ -135,7 +130,7 @@ class ReaderTask(MethodTask):
         lesion, sureness, dice, *of_shares = (torch.cat(column).cpu() for column in zip(*rows, strict=True))
         best = proven_best(dice[lesion])
         change, drawn, presences = (column[:, best] for column in of_shares)
-        consensus.share.fill_(self.shares[best])
+        consensus.share.fill_(SHARES[best])
         consensus.least_presence.clamp_(max=affordable_presence(presences[lesion], drawn[lesion], sureness[lesion] > 0))
         cleared = drawn & (presences < consensus.least_presence.item())
         consensus.read_below.fill_(routing_threshold(sureness, change.where(~cleared, (sureness > 0).float())))

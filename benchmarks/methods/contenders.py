@@ -1,0 +1,81 @@
+"""Every method and rival of a study, as a function from scans to maps. All run on our kernels, in low precision."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import fapr_fast as fapr
+from fapr_fast.ops.precision import low_precision
+from fapr_fast.repair.reader.vote import MODEL_LOGIT_LIMIT, cut_vote
+
+Contender = Callable[[Tensor], Tensor]
+BASE = "base"
+# The runs of each table, where they exist, are runs/TABLE-NAME.
+RUNS = ("reader", "compact", "lean", "no-recovery", "no-completion", "no-suppression", "no-replay", "no-corruption")
+
+
+@functools.lru_cache(4)
+def network(folder: Path) -> fapr.bases.Base:
+    return fapr.bases.open_base(folder)
+
+
+@low_precision()
+def logits(folder: Path, images: Tensor) -> Tensor:
+    return network(folder).mask_only(images).logits
+
+
+def alone(folder: Path, images: Tensor) -> Tensor:
+    return logits(folder, images).sigmoid()
+
+
+def flip_averaged(folder: Path, images: Tensor) -> Tensor:
+    return (alone(folder, images) + alone(folder, images.flip(3)).flip(3)) / 2
+
+
+def averaged(first: Path, second: Path, images: Tensor) -> Tensor:
+    return (alone(first, images) + alone(second, images)) / 2
+
+
+def voted(first: Path, second: Path, images: Tensor) -> Tensor:
+    """The default's vote and cut, with a second U-Net in the reader's place."""
+    base = logits(first, images).clamp(-MODEL_LOGIT_LIMIT, MODEL_LOGIT_LIMIT)
+    return cut_vote(base, logits(second, images), 0.5)[0].sigmoid()
+
+
+@functools.lru_cache(8)
+def fitted(run: Path) -> fapr.FAPR:
+    """Before the verdict, and in low precision like the rest, whatever the validation cases said of either."""
+    model = fapr.load(run)
+    model.accepted = True
+    model.calibration.faithful.fill_(True)
+    return model
+
+
+def repaired(run: Path, images: Tensor) -> Tensor:
+    return fitted(run)(images).probability
+
+
+def contenders(study: Path, table: str) -> dict[str, Contender]:
+    """Those that have been trained for this table. BrEaST's folds start from BUSI's networks."""
+    home = "ddti" if table == "ddti" else "busi"
+    base, second, tuned = study / f"{home}-base", study / f"{home}-second", study / "tuned" / table
+    found = {
+        BASE: (alone, base),
+        "flip averaging": (flip_averaged, base),
+        "second U-Net alone": (alone, second),
+        "two U-Nets": (averaged, base, second),
+        "two U-Nets with the cut": (voted, base, second),
+        "fine-tuned": (alone, tuned),
+        "fine-tuned, with flip averaging": (flip_averaged, tuned),
+        **{name: (repaired, study / "runs" / f"{table}-{name}") for name in RUNS},
+    }
+    if table.startswith("breast"):
+        found["reader fitted on BUSI"] = repaired, study / "runs/busi-reader"
+    return {
+        name: torch.no_grad()(functools.partial(function, *folders))
+        for name, (function, *folders) in found.items()
+        if all(map(Path.exists, folders))
+    }

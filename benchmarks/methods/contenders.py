@@ -11,10 +11,7 @@ import fapr_fast as fapr
 from fapr_fast.ops.precision import low_precision
 from fapr_fast.repair.reader.vote import MODEL_LOGIT_LIMIT, cut_vote
 
-Contender = Callable[[Tensor], Tensor]
 BASE = "base"
-# The runs of each table, where they exist, are runs/TABLE-NAME.
-RUNS = ("reader", "compact", "lean", "no-recovery", "no-completion", "no-suppression", "no-replay", "no-corruption")
 
 
 @functools.lru_cache(4)
@@ -58,24 +55,27 @@ def repaired(run: Path, images: Tensor) -> Tensor:
     return fitted(run)(images).probability
 
 
-def contenders(study: Path, table: str) -> dict[str, Contender]:
-    """Those that have been trained for this table. BrEaST's folds start from BUSI's networks."""
-    home = "ddti" if table == "ddti" else "busi"
-    base, second, tuned = study / f"{home}-base", study / f"{home}-second", study / "tuned" / table
+def contenders(study: Path, table: str, base: str) -> dict[str, Callable[[Tensor], Tensor]]:
+    """The base's rivals that exist, and the runs in STUDY/runs/TABLE."""
+    first, second, tuned = study / base, study / f"{base}-second", study / "tuned" / table
     found = {
-        BASE: (alone, base),
-        "flip averaging": (flip_averaged, base),
+        BASE: (alone, first),
+        "flip averaging": (flip_averaged, first),
         "second U-Net alone": (alone, second),
-        "two U-Nets": (averaged, base, second),
-        "two U-Nets with the cut": (voted, base, second),
+        "two U-Nets": (averaged, first, second),
+        "two U-Nets with the cut": (voted, first, second),
         "fine-tuned": (alone, tuned),
         "fine-tuned, with flip averaging": (flip_averaged, tuned),
-        **{name: (repaired, study / "runs" / f"{table}-{name}") for name in RUNS},
+        **{run.name: (repaired, run) for run in runs_of(study, table)},
     }
     if table.startswith("breast"):
-        found["reader fitted on BUSI"] = repaired, study / "runs/busi-reader"
+        found["reader fitted on BUSI"] = repaired, study / "runs/busi/reader"
     return {
         name: torch.no_grad()(functools.partial(function, *folders))
         for name, (function, *folders) in found.items()
         if all(map(Path.exists, folders))
     }
+
+
+def runs_of(study: Path, table: str) -> list[Path]:
+    return sorted(record.parent for record in study.glob(f"runs/{table}/[!.]*/run.json"))

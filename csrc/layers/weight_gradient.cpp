@@ -24,7 +24,7 @@ NOINLINE void correlate(const TileBatch& batch, Index block, const Vec* grads, I
 // Transforms the output gradient of one segment and block.
 NOINLINE void transform_grad(const View& grad, const Segment& segment, Index block, winograd::Cursor to, Index step) {
   const Index left = 4 * segment.tiles.begin, width = 4 * segment.tiles.size();
-  Vec spare[4][4 * TileBatch::most_tiles];
+  Vec spare[4][4 * TileBatch::most_in_segment];
   const Vec* rows[4];
   for (int y = 0; y < 4; ++y) {
     const Index present = segment.top + y < grad.height ? std::min(width, grad.width - left) : 0;
@@ -46,7 +46,7 @@ void add_weight_gradient(const Input& input, const View& grad, const Weight& gra
   if (grad.samples == 0) return;
   const Plan plan = split(grad, threads, tiles_within(256 << 10, input.blocks(), 48), false);
   const Index window_size = Window::scratch_for(input, grad.width, false), stride = position_stride(panel_blocks * plan.tiles);
-  const Index part_size = window_size + TileBatch::scratch_for(input.blocks(), plan.tiles) + positions * stride;
+  const Index part_size = window_size + TileBatch::scratch_for(input.blocks(), plan.tiles) + positions * (stride + L * panel_blocks);
   // Each share of the rows sums into its own copy of the gradient, so the result is repeatable.
   const Index copy_blocks = grad.blocks() * input.blocks(), copies_size = plan.row_parts * copy_blocks * L * 9;
   Buffer scratch(copies_size + plan.parts() * part_size);
@@ -60,6 +60,7 @@ void add_weight_gradient(const Input& input, const View& grad, const Weight& gra
     Window window(input, grad.height, grad.width, rows, false, own);
     TileBatch batch(input.blocks(), plan.tiles, own + window_size);
     Vec* grads = batch.values + positions * batch.stride;
+    Vec* sums = grads + positions * stride;  // too many for a small stack
     std::fill(partial(copy, blocks_of(grad, panels.begin).begin, 0), partial(copy, blocks_of(grad, panels.end - 1).end, 0), Vec{});
     batch.sweep(window, rows, grad.height, grad.width, [&] {
       for (Index panel = panels.begin; panel < panels.end; ++panel) {
@@ -68,7 +69,6 @@ void add_weight_gradient(const Input& input, const View& grad, const Weight& gra
         for (const Segment& segment : batch)
           for (Index i = 0; i < columns; ++i) transform_grad(grad, segment, outputs.begin + i, {grads + segment.slot * columns + i, stride}, columns);
         for (Index block = 0; block < input.blocks(); ++block) {
-          Vec sums[positions * L * panel_blocks];
           with_constant<panel_blocks>(columns, [&]<int Columns>() { correlate<Columns>(batch, block, grads, stride, sums); });
           for (Index i = 0; i < columns; ++i)
             for (int lane = 0; lane < L; ++lane) {

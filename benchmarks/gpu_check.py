@@ -142,7 +142,8 @@ def main() -> bool:
     arguments.out.mkdir(parents=True, exist_ok=True)
     sys.path[0] = str(ROOT)
     built = arguments.toy or any(ROOT.glob("fapr_fast/_masks_cuda*.so"))
-    if not (built or logged(["setup.py", "build_ext", "--inplace"], arguments.out / "build.log", CUDAARCHS="native")):
+    build = {"CUDAARCHS": "native", "PIP_IGNORE_REQUIRES_PYTHON": "1"}
+    if not (built or logged(["setup.py", "build_ext", "--inplace"], arguments.out / "build.log", **build)):
         return False
     tested = arguments.part == "timings" or run_tests(arguments)
     return (arguments.part == "tests" or run_timings(arguments)) and tested

@@ -1,10 +1,8 @@
 """Every method and rival of a study, as a function from scans to maps. All run on our kernels, in low precision."""
 
 import functools
-from collections.abc import Callable
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 import fapr_fast as fapr
@@ -55,8 +53,8 @@ def repaired(run: Path, images: Tensor) -> Tensor:
     return fitted(run)(images).probability
 
 
-def contenders(study: Path, table: str, base: str) -> dict[str, Callable[[Tensor], Tensor]]:
-    """The base's rivals that exist, and the runs in STUDY/runs/TABLE."""
+def contenders(study: Path, table: str, base: str) -> dict[str, functools.partial]:
+    """The base's rivals that exist, and the runs in STUDY/runs/TABLE. Call them without gradients."""
     first, second, tuned = study / base, study / f"{base}-second", study / "tuned" / table
     found = {
         BASE: (alone, first),
@@ -71,7 +69,7 @@ def contenders(study: Path, table: str, base: str) -> dict[str, Callable[[Tensor
     if table.startswith("breast"):
         found["reader fitted on BUSI"] = repaired, study / "runs/busi/reader"
     return {
-        name: torch.no_grad()(functools.partial(function, *folders))
+        name: functools.partial(function, *folders)
         for name, (function, *folders) in found.items()
         if all(map(Path.exists, folders))
     }

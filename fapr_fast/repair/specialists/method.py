@@ -27,6 +27,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "batch_size": 4,
         "learning_rate": 2e-3,
         "rate_factor": 10.0,
+        "augment": True,
         "keep_best": False,
         "router_epochs": 4,
     },

@@ -1,0 +1,99 @@
+"""Scores a study's contenders on their test cases: python -m benchmarks.methods.score STUDY [TABLE...]
+
+Each new contender adds a line to results/methods/TABLE.jsonl, so a study can be spread over days and machines.
+"""
+
+import json
+import sys
+from itertools import pairwise
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+import fapr_fast as fapr
+from benchmarks.methods.contenders import BASE, contenders, fitted
+from fapr_fast import data, metrics, runs
+
+RESULTS = Path(__file__).parents[1] / "results/methods"
+FOLDS = [f"breast{number}" for number in range(5)]
+# Each table's base, and the cases that it is scored on.
+TABLES = {
+    "busi": ("busi-base", "busi"),
+    "normal": ("busi-base", "normal"),
+    "ddti": ("ddti-base", "ddti"),
+    **{fold: ("busi-base", fold) for fold in FOLDS},
+    "ukan": ("busi-ukan", "busi"),
+    "random": ("random-ukan", "random-test"),
+    "half": ("half-ukan", "busi"),
+}
+ADAPTED = ("reader", "compact", "unaugmented", "fine-tuned")  # these are scored on BUSI too
+ROUTES = ("routed", "missed", "rolled_back")
+
+
+def read(table: str) -> dict[str, dict]:
+    path = RESULTS / f"{table}.jsonl"
+    return {line["name"]: line for line in map(json.loads, path.read_text().splitlines())} if path.exists() else {}
+
+
+def held_out(study: Path, name: str) -> list[data.Case]:
+    return [case for case in fapr.read_cases(study / f"{name}.csv") if case.split == "test"]
+
+
+def each_dice(contender, cases: list[data.Case]) -> list[float]:
+    scores = (metrics.dice(contender(data.load_image(case)[None]), data.load_truth(case)[None]) for case in cases)
+    return [round(score.item(), 4) for score in scores]
+
+
+def about_cases(cases: list[data.Case], others: list[data.Case]) -> dict:
+    trained = {case.group for case in others if case.split == "train"}
+    return {
+        "group": [case.group for case in cases],
+        "lesion": [int(data.load_truth(case).any()) for case in cases],
+        "twin": [int(case.group in trained) for case in cases],
+    }
+
+
+@torch.no_grad()
+def about_run(run: Path, cases: list[data.Case]) -> dict:
+    """The verdict, the mean gain of each step, and the share of the scans on each route."""
+    model, report, rows = fitted(run), runs.read_record(run)["report"], []
+    names = (BASE, *model.step_names(), "rollback")
+    for case in cases:
+        result, truth = model(data.load_image(case)[None]), data.load_truth(case)[None]
+        maps = zip(names, (*result.steps, result.probability), strict=True)
+        routes = {name: getattr(result, name).item() for name in ROUTES}
+        rows.append({name: metrics.dice(mask, truth).item() for name, mask in maps} | routes)
+    means = pd.DataFrame(rows).mean()
+    return {
+        "accepted": report["accepted"],
+        "validation": [round(report[name], 4) for name in ("base_dice", "dice")],
+        "steps": {after: round(means[after] - means[before], 5) for before, after in pairwise(names)},
+        **{name: round(means[name], 4) for name in ROUTES},
+    }
+
+
+def score(study: Path, table: str) -> None:
+    (base, on), known = TABLES[table], read(table)
+    cases = held_out(study, on)
+    for name, contender in contenders(study, table, base).items():
+        if name in known:
+            continue
+        line, folder = {"name": name, "dice": each_dice(contender, cases)}, contender.args[-1]
+        if name == BASE:
+            line |= about_cases(cases, fapr.read_cases(study / f"{'random' if table == 'random' else on}.csv"))
+        if table in FOLDS and name in ADAPTED:
+            line["dice on BUSI"] = each_dice(contender, held_out(study, "busi"))
+        if (folder / runs.RECORD).exists():
+            line |= about_run(folder, cases)
+        if (folder / "history.csv").exists():
+            line["training_seconds"] = round(pd.read_csv(folder / "history.csv").seconds.sum())
+        with (RESULTS / f"{table}.jsonl").open("a") as file:
+            print(json.dumps(line, separators=(",", ":")), file=file)
+
+
+if __name__ == "__main__":
+    RESULTS.mkdir(exist_ok=True)
+    with torch.no_grad():
+        for chosen in sys.argv[2:] or TABLES:
+            score(Path(sys.argv[1]), chosen)

@@ -24,7 +24,7 @@ def require_new_folder(folder: str | Path) -> Path:
     folder = Path(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} already exists and is not an empty folder: choose another output")
-    if os.path.ismount(folder):  # Path's own method fails on Windows before Python 3.12
+    if folder.is_mount():
         raise FileExistsError(f"{folder} is a mount point, which cannot be replaced: choose a new folder inside it")
     nearest = next(parent for parent in folder.resolve().parents if parent.exists())
     try:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -26,7 +26,6 @@ RECORD = "run.json"
 WEIGHTS = "weights.safetensors"
 METHODS: dict[str, type[Method]] = {FAPR.name: FAPR, **baselines.METHODS}
 
-Built = TypeVar("Built")
 _FIELDS = {"method": str, "settings": dict, "base": dict, "weights_sha256": str, "cases": dict}
 
 
@@ -96,7 +95,7 @@ def read_weights(folder: Path, record: Mapping[str, Any]) -> dict[str, Tensor]:
         return safetensors.torch.load_file(folder / WEIGHTS)
 
 
-def read_report(path: str | Path, kind: Callable[..., Built]) -> Built:
+def read_report[Built](path: str | Path, kind: Callable[..., Built]) -> Built:
     """The run's report, as `kind(**fields)`."""
     record = read_record(path)
     with _damage(Path(path), RECORD):

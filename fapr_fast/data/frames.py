@@ -6,14 +6,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from fapr_fast.data.case import option
 
 MAX_PIXELS = 64_000_000
 MAX_FRAMES = 100_000
 
-Found = TypeVar("Found")
 Size = tuple[int, int]  # height, width
 Spacing = tuple[float, float]  # millimetres between rows, and between columns
 
@@ -60,7 +59,7 @@ def version(path: Path) -> tuple[int, int]:
     return status.st_mtime_ns + status.st_ctime_ns, status.st_size
 
 
-def once_a_file(inspect: Callable[[Path], Found]) -> Callable[[Path], Found]:
+def once_a_file[Found](inspect: Callable[[Path], Found]) -> Callable[[Path], Found]:
     """Remember what a look at a file found, or its fault, which would otherwise be met anew at each frame."""
 
     @functools.lru_cache(1024)
@@ -81,7 +80,7 @@ def once_a_file(inspect: Callable[[Path], Found]) -> Callable[[Path], Found]:
     return remembered
 
 
-def kept_open(open_loop: Callable[..., Found]) -> Callable[..., Found]:
+def kept_open[Found](open_loop: Callable[..., Found]) -> Callable[..., Found]:
     """A frame is found by walking those before it, so each thread keeps its place in the last few loops."""
     this_thread = threading.local()
 

@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from pathlib import PurePath
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from fapr_fast.data.case import SPLIT_SPELLINGS, Split, name_key, printable
 
 Words = tuple[str, ...]
-Owner = TypeVar("Owner")
 
 IMAGE_WORDS = frozenset(["image", "images", "img", "imgs", "original", "originals", "scan", "scans"])
 MASK_WORDS = frozenset(["mask", "masks", "label", "labels", "gt", "groundtruth", "annotation", "annotations", "seg"])
@@ -52,7 +51,7 @@ class Name(NamedTuple):
     folder: Words
 
 
-class Match(NamedTuple, Generic[Owner]):
+class Match[Owner](NamedTuple):
     distance: tuple[int, int, int]  # the unknown words that differ, the role words, then minus the letters alike
     owner: Owner
     added: Words  # what the file's stem has and the scan's lacks
@@ -63,7 +62,7 @@ def scan_names(stem: str, folder: Words) -> list[Name]:
     return [Name(text, folder) for text in {stem, re.sub(r"_000\d$", "_scan", stem)}]
 
 
-def owners(files: Sequence[Name], scans: Sequence[tuple[Name, Owner]]) -> list[list[Match[Owner]]]:
+def owners[Owner](files: Sequence[Name], scans: Sequence[tuple[Name, Owner]]) -> list[list[Match[Owner]]]:
     """For each file, the scans that it could belong to, nearest first.
 
     A word that only one side uses, such as `tumor` or `bus`, says what a file is; the rest say whose it is. Words may

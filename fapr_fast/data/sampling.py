@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import scipy
@@ -13,9 +12,6 @@ import scipy
 from fapr_fast.data.files import alike
 from fapr_fast.data.frames import FILE_FAULTS
 from fapr_fast.data.shades import COLOUR, MAX_LABEL, channels, flattened, map_values, overview
-
-Item = TypeVar("Item")
-Kind = TypeVar("Kind", bound=Hashable)
 
 _SIDE = 96  # pixels, at least, of the copy that is looked at
 _FEW = 10  # blobs
@@ -27,7 +23,7 @@ class Look(enum.IntEnum):
     MASK = 2
 
 
-def spread(items: Sequence[Item], count: int) -> list[Item]:
+def spread[Item](items: Sequence[Item], count: int) -> list[Item]:
     """Up to `count` items, from the first to the last."""
     return [items[row] for row in np.linspace(0, len(items) - 1, min(count, len(items)), dtype=int)]
 
@@ -99,7 +95,7 @@ def _brightness(values: np.ndarray) -> np.ndarray:
     return channels(values.ravel()).max(1).reshape(values.shape)
 
 
-def one_truth(scans: Sequence[Mapping[Kind, Sequence[Path]]]) -> list[list[Path]]:
+def one_truth[Kind: Hashable](scans: Sequence[Mapping[Kind, Sequence[Path]]]) -> list[list[Path]]:
     """Nothing if each scan's masks can be united; else the files of each kind that has a rival.
 
     Two kinds can be united if they show the same shape, or if one marks further lesions: at most half of the scans have

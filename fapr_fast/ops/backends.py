@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,8 +29,6 @@ _dispatch_mode_at = getattr(torch._C, "_get_dispatch_stack_at", None)
 _profiling = getattr(torch.autograd, "_profiler_enabled", None)
 # Our checks read sizes, which the tracer would report as constants in its trace.
 warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"fapr_fast\.(ops|repair\.specialists)")
-
-Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Choice(NamedTuple):
@@ -66,7 +64,7 @@ def on_trial() -> Iterator[None]:
         _mode.on_trial = False
 
 
-def asked_while_compiling(function: Function) -> Function:
+def asked_while_compiling[Function: Callable[..., object]](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the seconds that it takes to import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

@@ -3,19 +3,13 @@
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import chain
-from typing import TypeVar
 
 import torch
-
-Item = TypeVar("Item")
-Read = TypeVar("Read")
-Computed = TypeVar("Computed")
-Written = TypeVar("Written")
 
 _MAX_THREADS = 8
 
 
-def pipeline(
+def pipeline[Item, Read, Computed, Written](
     chunks: Iterable[Sequence[Item]],
     read: Callable[[Item], Read],
     compute: Callable[[list[Read]], list[Computed]],

@@ -3,15 +3,13 @@
 from contextlib import suppress
 from enum import IntEnum
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Kind = TypeVar("Kind", bound=type)
 
-
-def exportable(kind: Kind) -> Kind:
+def exportable[Kind: type](kind: Kind) -> Kind:
     """`torch.export.save` needs a name for a named tuple, and has no public way to take one."""
     with suppress(AttributeError):
         torch.utils._pytree._register_namedtuple(kind, serialized_type_name=f"fapr_fast.{kind.__name__}")

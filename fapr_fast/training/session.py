@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -15,8 +14,6 @@ from tqdm.auto import tqdm
 
 from fapr_fast.devices import computes_bf16
 from fapr_fast.training.recipe import AUTO, PRECISIONS, Recipe
-
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class Session:
         if self.progress and self.rank == 0:
             print(text, flush=True)
 
-    def bar(self, items: Iterable[Item], label: str, total: int) -> Iterable[Item]:
+    def bar[Item](self, items: Iterable[Item], label: str, total: int) -> Iterable[Item]:
         # None shows the bar on a terminal and keeps it out of log files.
         return tqdm(items, label, total, leave=False, disable=None if self.progress and self.rank == 0 else True)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,6 @@ from fapr_fast.ops.checks import check_memory
 from fapr_fast.ops.frozen import native
 from fapr_fast.ops.precision import in_low_precision
 
-Packed = TypeVar("Packed")
 _version = attrgetter("_version")
 
 
@@ -35,7 +34,9 @@ class Packs:
             self._tensors = [each for each in (*network.parameters(), *network.buffers()) if each.is_floating_point()]
         return self._tensors
 
-    def get(self, weights: Sequence[Tensor], pack: Callable[[], Packed], kind: Hashable = None) -> Packed | None:
+    def get[Packed](
+        self, weights: Sequence[Tensor], pack: Callable[[], Packed], kind: Hashable = None
+    ) -> Packed | None:
         """The result of `pack()`, which is kept for each `kind` and precision. Only FP32 weights are packed."""
         stamp, packs = self._held
         if not stamp.fits(weights):
@@ -77,7 +78,7 @@ class Packing(nn.Module):
         super().__init__(*args, **kwargs)
         self.packs = Packs()
 
-    def packed(self, x: Tensor, pack: Callable[[], Packed], kind: Hashable = None) -> Packed | None:
+    def packed[Packed](self, x: Tensor, pack: Callable[[], Packed], kind: Hashable = None) -> Packed | None:
         """What `pack` made of this module's weights, or None if its own layers have to run: to learn, or for hooks."""
         if not native.takes(x):
             return None

@@ -1,8 +1,8 @@
-"""Running a costly module on some of a batch's scans."""
+"""Running a costly module on some of a batch's scans. `Rows` are nested tuples of tensors with a row for each."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from fapr_fast.ops.backends import values_are_hidden
 
-Rows = TypeVar("Rows")  # nested tuples, whose tensors have a row for each scan
 
-
-def on_rows(chosen: Tensor, module: nn.Module, inputs: tuple[Any, ...], otherwise: Rows) -> Rows:
+def on_rows[Rows](chosen: Tensor, module: nn.Module, inputs: tuple[Any, ...], otherwise: Rows) -> Rows:
     """`module(*inputs)` in the rows that are `chosen`, (N,) bool, and `otherwise` in the rest, which cost nothing."""
     if torch.compiler.is_exporting():
         return _as_branch(chosen, module, inputs, otherwise)
@@ -27,7 +25,7 @@ def on_rows(chosen: Tensor, module: nn.Module, inputs: tuple[Any, ...], otherwis
     return module(*inputs) if len(rows) == len(chosen) else _merged(rows, module, inputs, otherwise)
 
 
-def either(chosen: Tensor, first: Rows, otherwise: Rows) -> Rows:
+def either[Rows](chosen: Tensor, first: Rows, otherwise: Rows) -> Rows:
     """The same when all rows have been worked out, with no branch on values."""
     return tree_map(partial(_either, chosen), first, otherwise)
 
@@ -36,12 +34,12 @@ def _either(chosen: Tensor, first: Tensor | None, second: Tensor | None) -> Tens
     return None if first is None or second is None else first.where(chosen.view(-1, *[1] * (first.dim() - 1)), second)
 
 
-def _merged(rows: Tensor, work: Callable[..., Rows], inputs: tuple[Any, ...], otherwise: Rows) -> Rows:
+def _merged[Rows](rows: Tensor, work: Callable[..., Rows], inputs: tuple[Any, ...], otherwise: Rows) -> Rows:
     parts = work(*tree_map_only(Tensor, lambda tensor: tensor.index_select(0, rows), inputs))
     return tree_map(lambda whole, part: part if part is None else whole.index_copy(0, rows, part), otherwise, parts)
 
 
-def _as_branch(chosen: Tensor, module: nn.Module, inputs: tuple[Any, ...], otherwise: Rows) -> Rows:
+def _as_branch[Rows](chosen: Tensor, module: nn.Module, inputs: tuple[Any, ...], otherwise: Rows) -> Rows:
     """An ONNX `If`. `torch.cond` would hand a user's network to Dynamo, which follows less than the exporter does.
 
     The operator beneath it wants every tensor as an operand. Its branches must give the same strides, which flat

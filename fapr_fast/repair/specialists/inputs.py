@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +12,6 @@ from torch import Tensor
 from fapr_fast.ops.backends import launcher, runs_triton
 from fapr_fast.ops.checks import check_companion, check_maps, check_memory, half_size
 from fapr_fast.ops.registry import define_check
-
-Result = TypeVar("Result")
 
 
 def check_shapes(
@@ -39,7 +37,7 @@ def check_shapes(
         raise ValueError(f"missed must have shape ({batch},), got {tuple(missed.shape)}")
 
 
-def with_checked_values(
+def with_checked_values[Result](
     run: Callable[..., Result], probability: Tensor, features: Sequence[Tensor], *rest: Any
 ) -> Result:
     """The result of `run`, provided that `probability` lies in [0, 1] and the features are finite."""

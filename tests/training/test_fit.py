@@ -125,7 +125,7 @@ def test_neither_test_cases_nor_the_cache_nor_the_callers_generator_matter(toy, 
 def test_training_runs_a_frozen_base_once_for_each_scan(toy, cases, quick_fit):
     model, seen = toy.model(), []
     model.base.register_forward_hook(lambda module, inputs, output: seen.append(len(inputs[0])))
-    quick_fit(model, cases, epochs=2)
+    quick_fit(model, cases, epochs=2, augment=False)
     # The verdict runs the whole model on validation, in both precisions.
     assert sum(seen) == sum({"train": 1, "val": 3, "test": 0}[case.split] for case in cases)
 

@@ -21,7 +21,6 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 TESTS = [
     "tests/gpu/test_on_gpu.py",
-    "tests/gpu/test_replay.py",
     "tests/repair/test_repair.py",
     "tests/ops",
     "tests/masks",

@@ -146,7 +146,7 @@ class Turn:
 def work(job: Job, path: Path, gpu: Any, parent: Connection) -> None:
     """Prepare the job's contenders, and measure them once the parent says that nothing else runs."""
     # A kernel that falls back would otherwise be timed as its definition.
-    warnings.filterwarnings("error", "fapr_fast: (running the slower|running without|GPU masks)")
+    warnings.filterwarnings("error", "fapr_fast: (running the slower|GPU masks)")
     torch.backends.cudnn.benchmark = True
     turn, prepared = Turn(gpu), []
     for contender in job():

@@ -118,35 +118,26 @@ class Method(nn.Module):
     def run(self, images: Tensor, prediction: Tensor | None = None, repaired: bool = True) -> Result:
         """`forward` for inputs that are known to be good."""
         size, working = images.shape[2:], resize(images, self.base.size).to(self.like.dtype)
-        result = self.at_working_size(
-            working, None if prediction is None else resize(prediction, self.base.size), repaired
-        )
-        probability = resize(result.probability, size)
-        if prediction is not None:
-            probability = self.with_detail(prediction, resize(result.steps[0], size), probability)
-        if probability is result.probability:
-            return result
-        return result._replace(mask=probability >= MASK_THRESHOLD, probability=probability)
-
-    def at_working_size(self, images: Tensor, prediction: Tensor | None, repaired: bool) -> Result:
-        low = repaired and self.takes_low_precision(images)
+        none = images.new_zeros(images.shape[0], dtype=torch.bool)
+        low = repaired and self.takes_low_precision(working)
         with low_precision(bf16=bool(self.calibration.bf16)) if low else nullcontext():
-            output = self.base_output(images, prediction)
-            refined = self.refine(images, output) if repaired else Refined((output.probability,))
-        return self.result_of(images, refined, repaired)
-
-    def result_of(self, images: Tensor, refined: Refined, repaired: bool = True) -> Result:
-        none, prior, blank = images.new_zeros(images.shape[0], dtype=torch.bool), refined.states[0], is_blank(images)
+            output = self.base_output(working, None if prediction is None else resize(prediction, self.base.size))
+            prior = output.probability
+            refined = self.refine(working, output) if repaired else Refined((prior,), routed=none)
+        blank = is_blank(working)
         flag = blank.to(torch.uint8) if refined.flag is None else refined.flag.masked_fill(blank, Flag.BLANK)
         flagged = flag.bool()
         rolled_back = flagged if refined.rolled_back is None else flagged | refined.rolled_back
         rolled_back = rolled_back if self.accepted else ~none
         chosen = refined._replace(rolled_back=rolled_back).chosen()
+        probability = resize(chosen, size)
+        if prediction is not None:
+            probability = self.with_detail(prediction, resize(prior, size), probability)
         return Result(
-            mask=chosen >= MASK_THRESHOLD,
-            probability=chosen,
+            mask=probability >= MASK_THRESHOLD,
+            probability=probability,
             confidence=self.calibration.confidence(chosen, refined.witness).masked_fill(flagged, 0),
-            routed=(~none if repaired else none) if refined.routed is None else refined.routed,
+            routed=~none if refined.routed is None else refined.routed,
             cleared=none if chosen is prior else is_drawn(prior) & ~is_drawn(chosen),
             missed=none if refined.missed is None else refined.missed,
             rolled_back=rolled_back if repaired else none,

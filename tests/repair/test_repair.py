@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch._dynamo.utils import counters
 
 from benchmarks.workloads import PYRAMIDS, PlainRepair, open_repair, repair_inputs
 from fapr_fast import Architecture, Repair
+from fapr_fast.repair.specialists.compiled import Compiled
 from tests.ops.oracle import (  # noqa: F401
     TOLERANCES,
     assert_near,
@@ -231,6 +233,24 @@ def test_threads_share_a_model(either, device):
 
     with ThreadPoolExecutor(4) as pool:
         assert_near(list(pool.map(repaired, batches * 6)), [plain(either, *batch)[0] for batch in batches] * 6)
+
+
+@pytest.mark.parametrize(
+    ("options", "gradients", "expected"),
+    [
+        ({}, False, {"dynamic": True, "mode": "reduce-overhead"}),
+        ({}, True, {"dynamic": True}),
+        ({"mode": "max-autotune", "dynamic": False}, False, {"mode": "max-autotune", "dynamic": False}),
+    ],
+)
+def test_on_a_gpu_compile_gets_its_options_and_results_are_copied(monkeypatch, options, gradients, expected):
+    reused = torch.zeros(3)
+    monkeypatch.setattr(torch, "compile", compiler := Mock(return_value=lambda *inputs: [reused.add_(1)]))
+    compiled = Compiled(options)
+    with torch.set_grad_enabled(gradients):
+        results = [compiled(Repair.recover_all, None, Mock(is_cuda=True))[0][0] for _ in range(2)]
+    compiler.assert_called_once_with(Repair.recover_all, **expected)
+    assert results == [1, 2]
 
 
 @torch.no_grad()

@@ -10,15 +10,14 @@ from torch import Tensor
 
 from fapr_fast.bases.base import Base, BaseOutput
 from fapr_fast.ops.precision import low_precision
-from fapr_fast.repair.compiled import Compiled
 from fapr_fast.repair.confidence import soft_dice
 from fapr_fast.repair.method import Method, Route
 from fapr_fast.repair.reader import tuned
 from fapr_fast.repair.reader.network import ReaderSize
-from fapr_fast.repair.reader.routing import either, on_rows
+from fapr_fast.repair.reader.routing import on_rows
 from fapr_fast.repair.reader.stranger import StrangerConsensus
-from fapr_fast.repair.reader.vote import READ_ALL, Consensus, Reading
-from fapr_fast.repair.result import Refined, Result
+from fapr_fast.repair.reader.vote import READ_ALL, Consensus
+from fapr_fast.repair.result import Refined
 
 COPY, CHANGE = "consensus.tuned_copy.", "tuned_change."  # prefixes in a state
 RECIPE = {
@@ -48,7 +47,6 @@ class SecondReader(Method):
     name = "fapr"
     preset = "reader"
     reads_features = False
-    compiled: Compiled | None = None
 
     def __init__(
         self,
@@ -87,42 +85,18 @@ class SecondReader(Method):
         copy = () if self.consensus.tuned_copy is None else ("tuned copy",)
         return *copy, "vote with the second reader", "clearing of normal scans"
 
-    def refine(self, images: Tensor, output: BaseOutput, reading: Reading | None = None) -> Refined:
-        """Given the `reading` of every scan, routing saves nothing, but still decides which scans are voted on."""
+    def refine(self, images: Tensor, output: BaseOutput) -> Refined:
         # Without gradients the reader runs its fast kernels, and a caller who only wants masks need not know that.
         with torch.set_grad_enabled(torch.is_grad_enabled() and (self.training or images.requires_grad)):
             if self.route == "all" or self.optional_route is None or self.is_stranger:
-                return self.consensus(images, output, reading)
+                return self.consensus(images, output)
             routed = self.consensus.is_unsure(soft_dice(output.probability))
             states, none = (output.probability,) * (1 + len(self.step_names())), torch.zeros_like(routed)
             unread = Refined(states, None, none, flag=torch.zeros_like(routed, dtype=torch.uint8))
-            if reading is not None:
-                return either(routed, self.consensus(images, output, reading), unread)._replace(routed=routed)
             # A trace reads every scan, unless `force_route` has ruled that out for a count of the FLOPs.
             skips = torch.jit.is_tracing() and self.consensus.read_below == 0
             refined = unread if skips else on_rows(routed, self.consensus, (images, output), unread)
             return refined._replace(routed=routed)
-
-    def at_working_size(self, images: Tensor, prediction: Tensor | None, repaired: bool) -> Result:
-        inputs = (images,) if prediction is None else (images, prediction)
-        learns = self.training or any(tensor.requires_grad for tensor in inputs)
-        if self.compiled is None or learns or not repaired or not self.compiled.replays(images):
-            return super().at_working_size(images, prediction, repaired)
-        return self.compiled.replay(SecondReader._side_by_side, self, *inputs, setting=(self.accepted, self.route))
-
-    def _side_by_side(self, images: Tensor, prediction: Tensor | None = None) -> Result:
-        """On a GPU, which neither network fills, both read at once."""
-        assert self.compiled is not None
-        main, beside = torch.cuda.current_stream(), torch.cuda.Stream()
-        beside.wait_stream(main)
-        with torch.cuda.stream(beside):
-            reading = self.compiled(type(self.consensus).read, self.consensus, images)
-        output = self.compiled(SecondReader.base_output, self, images, prediction)
-        main.wait_stream(beside)
-        return self.compiled(SecondReader._voted, self, images, output, reading)
-
-    def _voted(self, images: Tensor, output: BaseOutput, reading: Reading) -> Result:
-        return self.result_of(images, self.refine(images, output, reading))
 
     def force_route(self, taken: bool) -> None:
         self.consensus.read_below.fill_(READ_ALL if taken else 0)
@@ -152,6 +126,5 @@ class SecondReader(Method):
         super()._load_from_state_dict(*args, **kwargs)
 
     def compile(self, **options: Any) -> None:
-        """Compile the reader in place. On a GPU, inference compiles the base too, and replays both as one graph."""
-        self.compiled = Compiled(options)
+        """Compile the reader in place. The base and the routing stay eager."""
         (self.consensus if self.is_stranger else self.consensus.reader).compile(**options)

@@ -18,16 +18,11 @@ def on_rows[Rows](chosen: Tensor, module: nn.Module, inputs: tuple[Any, ...], ot
         return _as_branch(chosen, module, inputs, otherwise)
     # A trace would keep its example's branch, and vmap cannot have a batch whose size depends on values.
     if torch.jit.is_tracing() or (values_are_hidden() and debug_unwrap(chosen).dim() > 1):
-        return either(chosen, module(*inputs), otherwise)
+        return tree_map(partial(_either, chosen), module(*inputs), otherwise)
     rows = chosen.nonzero()[:, 0]
     if len(rows) == 0:
         return otherwise
     return module(*inputs) if len(rows) == len(chosen) else _merged(rows, module, inputs, otherwise)
-
-
-def either[Rows](chosen: Tensor, first: Rows, otherwise: Rows) -> Rows:
-    """The same when all rows have been worked out, with no branch on values."""
-    return tree_map(partial(_either, chosen), first, otherwise)
 
 
 def _either(chosen: Tensor, first: Tensor | None, second: Tensor | None) -> Tensor | None:

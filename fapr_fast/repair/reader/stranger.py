@@ -12,7 +12,7 @@ from fapr_fast.bases.base import Base, BaseOutput
 from fapr_fast.bases.preprocessing import with_channels
 from fapr_fast.repair.confidence import PIXELS, is_drawn, mask_of
 from fapr_fast.repair.reader.network import ReaderSize
-from fapr_fast.repair.reader.vote import SAVED_LOGIT_LIMIT, Consensus, Opinions, Reading
+from fapr_fast.repair.reader.vote import SAVED_LOGIT_LIMIT, Consensus, Opinions
 from fapr_fast.repair.result import Flag, Refined
 from fapr_fast.repair.scans import resize
 
@@ -33,18 +33,16 @@ class StrangerConsensus(Consensus):
         nn.init.zeros_(self.unfamiliar.weight)
         nn.init.zeros_(self.unfamiliar.bias)
 
-    def forward(self, images: Tensor, output: BaseOutput, reading: Reading | None = None) -> Refined:
-        opinions, flags, unraised = self._weigh(output, *reading or self.read(images))
+    def forward(self, images: Tensor, output: BaseOutput) -> Refined:
+        opinions, flags, unraised = self._read(images, output)
         return self.stages(opinions)._replace(flag=flags, witness=unraised.detach().sigmoid())
 
-    def read(self, images: Tensor) -> Reading:
+    def opinions(self, images: Tensor, output: BaseOutput) -> Opinions:
+        return self._read(images, output)[0]
+
+    def _read(self, images: Tensor, output: BaseOutput) -> tuple[Opinions, Tensor, Tensor]:
         # A scanner's tint means nothing, and Doppler's colour would be new to the reader.
-        return self.reader.read(with_channels(images, 1))
-
-    def opinions(self, images: Tensor, output: BaseOutput, reading: Reading | None = None) -> Opinions:
-        return self._weigh(output, *reading or self.read(images))[0]
-
-    def _weigh(self, output: BaseOutput, logits: Tensor, summary: Tensor) -> tuple[Opinions, Tensor, Tensor]:
+        logits, summary = self.reader.read(with_channels(images, 1))
         presence = self.reader.presence_in(summary).float()
         maps = weighed(output, logits.float(), presence)
         first, second = F.interpolate(torch.cat(maps, 1), output.logits.shape[2:], mode="bilinear").split(1, 1)

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 # The most that the base's logits count for. Saved masks are often 0 or 1, which no reader could outvote.
 MODEL_LOGIT_LIMIT, SAVED_LOGIT_LIMIT = 10.0, 4.0
 READ_ALL = 2.0  # a threshold above every soft Dice
-Reading = tuple[Tensor, Tensor]
 
 
 class Opinions(NamedTuple):
@@ -59,19 +58,15 @@ class Consensus(Calibrated):
         self.register_buffer("share", torch.zeros(()))
         self.register_buffer("least_presence", torch.zeros(()))
 
-    def forward(self, images: Tensor, output: "BaseOutput", reading: Reading | None = None) -> Refined:
-        return self.stages(self.opinions(images, output, reading))
-
-    def read(self, images: Tensor) -> Reading:
-        """The part of the work that does not wait for the base."""
-        return self.reader(images)
+    def forward(self, images: Tensor, output: "BaseOutput") -> Refined:
+        return self.stages(self.opinions(images, output))
 
     def is_unsure(self, sureness: Tensor) -> Tensor:
         """Which scans to read, from the base's soft Dice. That of a binary mask is 1, which says nothing."""
         return (sureness < self.read_below) | (sureness >= 1)
 
-    def opinions(self, images: Tensor, output: "BaseOutput", reading: Reading | None = None) -> Opinions:
-        logits, presence = reading or self.read(images)
+    def opinions(self, images: Tensor, output: "BaseOutput") -> Opinions:
+        logits, presence = self.reader(images)
         second = F.interpolate(logits.float(), output.logits.shape[2:], mode="bilinear")
         if second.requires_grad and not torch.compiler.is_compiling():
             second.register_hook(self._warn_if_silent)

@@ -12,9 +12,9 @@ from fapr_fast.ops.checks import check_count
 from fapr_fast.ops.decode import decode
 from fapr_fast.ops.moments import moments
 from fapr_fast.ops.stage import StageMaps
-from fapr_fast.repair.compiled import Compiled, Method
 from fapr_fast.repair.result import exportable
 from fapr_fast.repair.specialists.architecture import Architecture, resolve
+from fapr_fast.repair.specialists.compiled import Compiled, Method
 from fapr_fast.repair.specialists.inputs import check_shapes, with_checked_values
 from fapr_fast.repair.specialists.specialist import Specialist
 from fapr_fast.repair.specialists.tail_router import TailRouter
@@ -147,11 +147,10 @@ class Repair(nn.Module):
         return decode(features, decoders, (mask.shape[2], mask.shape[3]), self.architecture.groups)
 
     def compile(self, **options: Any) -> None:
-        """Run the stages through `torch.compile`, given `options`. On a GPU, inference gets CUDA graphs instead."""
-        self.compiled = Compiled({"dynamic": True, **options})
+        """Run the stages through `torch.compile`, given `options`. On a GPU, inference also gets CUDA graphs."""
+        self.compiled = Compiled(options)
 
     def through(self, method: Method, mask: Tensor, features: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.compiled is None or torch.compiler.is_compiling() or in_reference_mode():
             return method(self, mask, *features)
-        replays = not torch.is_grad_enabled() and self.compiled.replays(mask)
-        return (self.compiled.replay if replays else self.compiled)(method, self, mask, *features)
+        return self.compiled(method, self, mask, *features)

@@ -18,7 +18,7 @@ from benchmarks.default import tables as default
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
-START, END = "<!-- {}: written by benchmarks/report.py -->", "<!-- end of {} -->"
+START, END = "<!-- {}: written by {} -->", "<!-- end of {} -->"
 OURS = "fapr_fast"
 CHARTED = ("Repair, FP32", "Forward and backward", "U-KAN with FAPR, image to mask")
 FIRST = (*CHARTED, "Repair, bf16", "Decoders alone", "Peak activation memory")
@@ -125,15 +125,18 @@ def draw(works, records):
         figure.savefig(CHART, metadata={"Date": None})
 
 
+def replace_section(page, name, parts, writer="benchmarks/report.py"):
+    text, start, end = page.read_text(), START.format(name, writer), END.format(name)
+    page.write_text("\n\n".join([text.partition(start)[0] + start, *parts, end + text.partition(end)[2]]))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="*", type=Path, default=sorted(ROOT.glob("benchmarks/results/cpu-*.json")))
     works, machines = read(parser.parse_args().results)
-    records, page = default.read(ROOT / "benchmarks/results/default"), PAGE.read_text()
-    for name, parts in (("the default's tables", default_sections(records)), ("tables", sections(works, machines))):
-        start, end = START.format(name), END.format(name)
-        page = "\n\n".join([page.partition(start)[0] + start, *parts, end + page.partition(end)[2]])
-    PAGE.write_text(page)
+    records = default.read(ROOT / "benchmarks/results/default")
+    replace_section(PAGE, "the default's tables", default_sections(records))
+    replace_section(PAGE, "tables", sections(works, machines))
     draw(works, records)
 
 

@@ -33,7 +33,7 @@ fapr train-base fold0.csv --out ukan --resume "${adamw[@]}" \
   --arch ukan --epochs 72 --learning-rate 1e-3 --set rate_factor=10 --set warmup=0.05
 fit ukan fold0 ukan "${reader[@]}"
 fit ukan-threshold fold0 ukan --method threshold
-fit ukan-compact fold0 ukan --preset compact --epochs 10
+fit ukan-compact fold0 ukan --preset compact --epochs 10 --set augment=false
 fit ukan-bridge fold0 ukan --method causalbridgenet --preset compact --option width=128 --option stride=4 \
   --epochs 10 --batch-size 4 --learning-rate 2e-3 --precision bf16 --set keep_best=false
 

@@ -1,4 +1,4 @@
-"""The rival that goes on training the base itself: python -m benchmarks.methods.fine_tune CASES BASE OUT EPOCHS [RATE]
+"""The rival that goes on training the base itself: python -m benchmarks.methods.fine_tune CASES BASE OUT EPOCHS
 
 BASE is a folder from segmentation_models_pytorch, and so is OUT. Repeat the command to go on after an interruption.
 """
@@ -18,23 +18,25 @@ from fapr_fast.training.checkpoint import Checkpoint
 from fapr_fast.training.dataset import Dataset
 from fapr_fast.training.history import write_history
 from fapr_fast.training.loop import Loop
-from fapr_fast.training.recipe import GrowingRecipe
+from fapr_fast.training.recipe import Recipe
 from fapr_fast.training.session import open_session
 
 SIZE = 256
-FINE_TUNING = GrowingRecipe(**RECIPE, warmup=0.1, weight_decay=0.01, decoupled_decay=True, precision="auto")
+FINE_TUNING = Recipe(
+    **RECIPE | {"learning_rate": 2e-4}, warmup=0.1, weight_decay=0.01, decoupled_decay=True, precision="auto"
+)
 
 
-def main(cases: str, base: str, out: str, epochs: str, rate: str = "2e-4") -> None:
+def main(cases: str, base: str, out: str, epochs: str) -> None:
     checkpoint = Checkpoint(out, "history.csv", resume=True)
     if checkpoint.finished:
         return
-    recipe = replace(FINE_TUNING, epochs=int(epochs), learning_rate=float(rate))
+    recipe = replace(FINE_TUNING, epochs=int(epochs))
     network = Network(fapr.bases.open_base(base).network.requires_grad_(), {"preprocess": "imagenet"})
     with open_session(recipe, torch.device("cpu"), progress=True) as session, closing(Dataset(session)) as dataset:
         dataset.read(fapr.read_cases(cases), (SIZE, SIZE))
         checkpoint.begin(asdict(session.recipe) | {"cases": dataset.digest.hexdigest()}, session.recipe)
-        task = NetworkTask(network, recipe, SIZE).to(memory_format=torch.channels_last)
+        task = NetworkTask(network).to(memory_format=torch.channels_last)
         history = Loop(task, dataset, dataset.train, checkpoint).run()
     with checkpoint.publishing() as folder:
         save_weights(network.model.to(memory_format=torch.contiguous_format), folder / WEIGHTS)

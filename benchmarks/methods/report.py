@@ -118,9 +118,9 @@ def draw(times: dict) -> None:
 
 def main() -> None:
     times = json.loads(TIMES.read_text())
-    for key, (_, tables) in SETS.items():
-        replace_section(PAGE, key, [comparison(Pool(tables), times[key])])
-    replace_section(PAGE, "adaptation", [adaptation()])
+    sections = {key: comparison(Pool(tables), times[key]) for key, (_, tables) in SETS.items()}
+    for key, text in (sections | {"adaptation": adaptation()}).items():
+        replace_section(PAGE, key, [text], "benchmarks/methods/report.py")
     draw(times)
 
 

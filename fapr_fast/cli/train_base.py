@@ -27,10 +27,9 @@ def widths(text: str) -> list[int]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fapr_fast.training import train_base
-    from fapr_fast.training.recipe import GrowingRecipe
+    from fapr_fast.training import Recipe, train_base
 
-    GrowingRecipe.of(settings := settings_from(args, GrowingRecipe))  # refuses a bad setting before any slow work
+    Recipe.of(settings := settings_from(args, Recipe))  # refuses a bad setting before any slow work
     cases = cases_from(args.cases, args)
     options = {name: getattr(args, name) for name in ("widths", "encoder", "pretrained") if getattr(args, name)}
     train_base(

@@ -17,12 +17,11 @@ from fapr_fast.devices import choose_device
 from fapr_fast.ops.checks import check_count
 from fapr_fast.ops.learning.convolution import FastConvolutions
 from fapr_fast.repair.losses import bce_dice
-from fapr_fast.repair.scans import resize
 from fapr_fast.training.checkpoint import Checkpoint
 from fapr_fast.training.dataset import Batch, Dataset, repeated
 from fapr_fast.training.history import kept_epoch, write_history
 from fapr_fast.training.loop import Loop, Task
-from fapr_fast.training.recipe import GrowingRecipe
+from fapr_fast.training.recipe import Recipe
 from fapr_fast.training.session import open_session
 
 RECIPE = {"epochs": 50, "batch_size": 8, "learning_rate": 1e-3, "final_learning_rate": 1e-5, "augment": True}
@@ -32,18 +31,14 @@ LEAST_SIZE = 32
 
 
 class NetworkTask(Task):
-    def __init__(self, network: nn.Module, recipe: GrowingRecipe, size: int) -> None:
+    def __init__(self, network: nn.Module) -> None:
         super().__init__()
-        self.network, self.recipe, self.size, self.side = network, recipe, size, size
-
-    def start_epoch(self, epoch: int) -> None:
-        self.side = self.recipe.side_in(epoch, self.size, LEAST_SIZE)
+        self.network = network
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
-        images, truth = (resize(maps, (self.side, self.side)) for maps in (batch.images, batch.truth))
         with FastConvolutions():
-            logits = self.network(images)
-        return {"mask": bce_dice(logits, truth, bce_weight=0.5)}
+            logits = self.network(batch.images)
+        return {"mask": bce_dice(logits, batch.truth, bce_weight=0.5)}
 
     def predict(self, batch: Batch) -> Tensor:
         return self.network(batch.images).sigmoid()
@@ -67,12 +62,12 @@ def train_base(
 ) -> nn.Module:
     """Train `bases.build_network(arch, **options)` and save it as the new base folder `out`.
 
-    `settings` are fields of `GrowingRecipe`. Returns the network, on the CPU and in eval mode.
+    `settings` are fields of `Recipe`. Returns the network, on the CPU and in eval mode.
     """
     check_count("size", size, LEAST_SIZE)
     checkpoint = None if out is None else Checkpoint(out, TRAINING_RECORD, resume)
-    resumed = GrowingRecipe.stored(checkpoint.stored()) if checkpoint else {}
-    recipe = GrowingRecipe.of({**RECIPE, **(UKAN_RATES if arch == "ukan" else {}), **resumed, **settings})
+    resumed = Recipe.stored(checkpoint.stored()) if checkpoint else {}
+    recipe = Recipe.of({**RECIPE, **(UKAN_RATES if arch == "ukan" else {}), **resumed, **settings})
     chosen = choose_device(device, torch.device("cpu"))
     with open_session(recipe, chosen, progress) as session, closing(Dataset(session)) as dataset:
         recipe = session.recipe
@@ -95,7 +90,7 @@ def train_base(
         examples = repeated(dataset.train, recipe.epoch_scans)
         # BatchNorm cannot learn from a last batch of one scan, so that scan gets company.
         examples += examples[: len(examples) % recipe.batch_size == 1]
-        task = NetworkTask(network, recipe, size).to(chosen, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        task = NetworkTask(network).to(chosen, memory_format=torch.channels_last)  # type: ignore[call-overload]
         history = Loop(task, dataset, examples, checkpoint).run()
         network.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         if checkpoint and session.rank == 0:

@@ -68,7 +68,7 @@ class Recipe:
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
         for name in sorted(settings.keys() - cls.names()):
-            for other in (*Recipe.__subclasses__(), *GrowingRecipe.__subclasses__()):
+            for other in Recipe.__subclasses__():
                 if name in other.names():
                     raise ValueError(f"the setting {name} needs {other.owner}, and has no meaning here")
             raise ValueError(f"unknown setting {name!r}: choose from {', '.join(cls.names())}")
@@ -86,22 +86,6 @@ class Recipe:
         if progress < self.warmup:
             return final + (peak - final) * progress / self.warmup
         return final + (peak - final) * (1 + math.cos(math.pi * (progress - self.warmup) / (1 - self.warmup))) / 2
-
-
-@dataclass(frozen=True)
-class GrowingRecipe(Recipe):
-    """For training that saves time on shrunken scans."""
-
-    first_side: float = 1.0  # the share of the full side that the first epoch reads at
-
-    owner = "the preset reader"
-    shares = (*Recipe.shares, "first_side")
-
-    def side_in(self, epoch: int, full_side: int, step: int) -> int:
-        """It stays small for most of the epochs, which learn as much from fewer pixels, and ends at `full_side`."""
-        progress = (epoch - 1) / (self.epochs - 1) if self.epochs > 1 else 1
-        shrinking = (1 - self.first_side) * (1 - progress**3) * full_side
-        return max(full_side - round(shrinking / step) * step, step)
 
 
 def read_settings(path: str | Path, kind: type[Recipe]) -> dict[str, Any]:

@@ -80,7 +80,7 @@ def test_a_fit_starts_from_a_trained_reader(toy, table, run, tmp_path, capsys):
 def test_the_side_grows_to_the_readers_own(toy):
     def sides(**settings):
         recipe = ReaderRecipe.of(toy.reader_model().recipe() | settings)
-        return [recipe.side_in(epoch + 1, 224, 28) for epoch in range(recipe.epochs)]
+        return [recipe.side_in(epoch + 1, 224) for epoch in range(recipe.epochs)]
 
     assert sides() == [140, 140, 140, 140, 168, 168, 196, 224]
     assert sides(epochs=1) == [224] and sides(epochs=2, first_side=1) == [224, 224]

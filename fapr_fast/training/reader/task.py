@@ -13,7 +13,6 @@ from fapr_fast.metrics import MASK_THRESHOLD
 from fapr_fast.repair.confidence import PIXELS, mask_of, soft_dice
 from fapr_fast.repair.losses import tversky
 from fapr_fast.repair.reader.method import SecondReader
-from fapr_fast.repair.reader.network import SIDE_STEP
 from fapr_fast.repair.reader.stranger import StrangerConsensus
 from fapr_fast.repair.reader.tuned import can_be_tuned, tuned_copy
 from fapr_fast.repair.reader.vote import READ_ALL
@@ -79,7 +78,7 @@ class ReaderTask(MethodTask):
 
     def start_epoch(self, epoch: int) -> None:
         self.round_as_stored()
-        self.side = self.recipe.side_in(epoch, self.model.consensus.reader.size.side, SIDE_STEP)
+        self.side = self.recipe.side_in(epoch, self.model.consensus.reader.size.side)
 
     def frozen_weights(self) -> dict[str, Tensor]:
         """The first blocks' weights, detached, so that the backward pass stops short of them."""

@@ -140,7 +140,7 @@ def test_training_runs_a_frozen_base_once_for_each_scan(toy, cases, quick_fit):
         {"tversky": 0.5, "region_emphasis": 0},
         {"preservation_weight": 0},
         {"router_epochs": 0},
-        {"augment": True},
+        {"augment": False},
         {"precision": "bf16"},
         {"precision": "fp16", "batch_size": 1},
         {"seed": 42},

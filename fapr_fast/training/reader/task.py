@@ -21,8 +21,7 @@ from fapr_fast.training.dataset import Batch, Dataset, dice_of
 from fapr_fast.training.reader.recipe import ReaderRecipe
 from fapr_fast.training.tasks import MethodTask
 
-# The first is the usual one: another has to prove itself against it.
-SHARES = (0.5, 0.3, 0.4, 0.6, 0.7, 0.8, 0.9)
+FIRST_SHARE, SHARES = 0.5, (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 STANDARD_ERRORS = 1.5
 MOST_CLEARED = 0.02  # of the validation lesions
 KEPT_CHANGE, LEAST_CASES_TO_ROUTE = 0.97, 20
@@ -71,7 +70,7 @@ class ReaderTask(MethodTask):
             consensus.reader.encoder.load_pretrained(self.recipe.pretrained)
         if consensus.tuned_copy is not None:
             dataset.session.say("A copy of the base is tuned too, and the run stores its difference from the base")
-        consensus.share.fill_(SHARES[0])
+        consensus.share.fill_(FIRST_SHARE)
         consensus.read_below.fill_(READ_ALL)
         knows_normal = not all(dataset.has_lesion[index] for index in dataset.train)
         consensus.least_presence.fill_(self.recipe.least_presence * knows_normal)
@@ -115,9 +114,10 @@ class ReaderTask(MethodTask):
     def calibrate(self, dataset: Dataset) -> None:
         self.round_as_stored()
         consensus, rows = self.model.consensus, []
+        shares = consensus.share.item(), *SHARES  # another has to prove itself against the one that the run began with
         for batch in dataset.batches(dataset.val, "calibration"):
             opinions = consensus.opinions(batch.images, batch.through(self.model).output)
-            maps, presence = zip(*(consensus.candidate(opinions, share) for share in SHARES), strict=True)
+            maps, presence = zip(*(consensus.candidate(opinions, share) for share in shares), strict=True)
             base_mask, has_lesion = mask_of(opinions.prior), batch.truth.amax(PIXELS).bool()
             for_each_share = (
                 [dice_of(candidate, batch.truth) for candidate in maps],
@@ -129,7 +129,7 @@ class ReaderTask(MethodTask):
         lesion, sureness, dice, *of_shares = (torch.cat(column).cpu() for column in zip(*rows, strict=True))
         best = proven_best(dice[lesion])
         change, drawn, presences = (column[:, best] for column in of_shares)
-        consensus.share.fill_(SHARES[best])
+        consensus.share.fill_(shares[best])
         consensus.least_presence.clamp_(max=affordable_presence(presences[lesion], drawn[lesion], sureness[lesion] > 0))
         cleared = drawn & (presences < consensus.least_presence.item())
         consensus.read_below.fill_(routing_threshold(sureness, change.where(~cleared, (sureness > 0).float())))

@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(if $(shell command -v python3.14),python3.14,python3)
 VENV ?= .venv
 # Extra arguments for pip, such as PIP_ARGS="torch==2.14.1 torchvision==0.29.1".
 PIP_ARGS ?=

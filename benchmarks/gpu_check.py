@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--modes", nargs="+", default=["training", "tf32", "bf16"], help="of these and fp32 (TF32 off)")
     parser.add_argument("--side", type=int, default=256, help="of the images, a multiple of 32")
     parser.add_argument("--coordinate-descent", action="store_true", help="the peer's slowest tuning step")
-    parser.add_argument("--limit", type=float, default=900, help="seconds for a job to compile")
+    parser.add_argument("--limit", type=float, default=420, help="seconds for a job to compile")
     parser.add_argument("--at-once", type=int, default=CORES, help="jobs that compile side by side, in 3 GB each")
     return parser.parse_args()
 
@@ -98,13 +98,12 @@ def run_wave(jobs: dict[str, Any], path: Path, limit: float) -> bool:
     """Each job has a process of its own, so that its crash, memory and compiled code never reach another."""
     from benchmarks import gpu_timing
 
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, CORES // len(jobs)))
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch", "sympy"])
-    gpu, started, deadline = context.Semaphore(), {}, time.monotonic() + limit
+    threads, started, deadline = max(1, CORES // len(jobs)), {}, time.monotonic() + limit
     for name, job in jobs.items():
         ours, theirs = context.Pipe()
-        (process := context.Process(target=gpu_timing.work, args=(job, path, gpu, theirs))).start()
+        (process := context.Process(target=gpu_timing.work, args=(job, path, threads, theirs))).start()
         theirs.close()
         started[name] = process, ours
     ready = {name for name, (_, pipe) in started.items() if answers(pipe, deadline - time.monotonic())}
@@ -117,7 +116,7 @@ def run_wave(jobs: dict[str, Any], path: Path, limit: float) -> bool:
 def time_alone(name: str, process: Any, pipe: Connection, ready: bool, path: Path) -> bool:
     from benchmarks import gpu_timing
 
-    if ready:
+    with suppress(BrokenPipeError):
         pipe.send("go")
     done = ready and answers(pipe, SECONDS_TO_TIME)
     process.kill()

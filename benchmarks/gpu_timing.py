@@ -1,5 +1,6 @@
 """How the GPU check measures."""
 
+import fcntl
 import functools
 import importlib.metadata
 import json
@@ -121,18 +122,17 @@ def append(path: Path, row: dict[str, Any]) -> None:
 class Turn:
     """Jobs compile side by side, but take turns on the GPU wherever they choose a kernel by its time."""
 
-    def __init__(self, gpu: Any) -> None:
+    def __init__(self, lock: Path) -> None:
         from torch._inductor.runtime.benchmarking import benchmarker
 
-        self.gpu, self.held = gpu, False
+        self.lock, self.held = lock.open("a"), False  # a job that crashes lets go of a file's lock
         self.time_a_choice, benchmarker.benchmark_gpu = benchmarker.benchmark_gpu, self.time_in_turn
         torch._dynamo.on_compile_start(lambda _: self.hold(False))
         torch._dynamo.on_compile_end(lambda _: self.hold(True))
 
     def hold(self, held: bool) -> None:
-        if held != self.held:
-            self.gpu.acquire() if held else self.gpu.release()
-            self.held = held
+        fcntl.flock(self.lock, fcntl.LOCK_EX if held else fcntl.LOCK_UN)
+        self.held = held
 
     def time_in_turn(self, *args: Any, **kwargs: Any) -> Any:
         before = self.held
@@ -143,12 +143,13 @@ class Turn:
             self.hold(before)
 
 
-def work(job: Job, path: Path, gpu: Any, parent: Connection) -> None:
+def work(job: Job, path: Path, compile_threads: int, parent: Connection) -> None:
     """Prepare the job's contenders, and measure them once the parent says that nothing else runs."""
     # A kernel that falls back would otherwise be timed as its definition.
     warnings.filterwarnings("error", "fapr_fast: (running the slower|GPU masks)")
     torch.backends.cudnn.benchmark = True
-    turn, prepared = Turn(gpu), []
+    turn, prepared = Turn(path), []
+    torch._inductor.config.compile_threads = compile_threads
     for contender in job():
         on_gpu = torch.cuda.is_initialized()
         before = reserved_bytes() if on_gpu else 0

@@ -89,7 +89,7 @@ def _train(cases: Sequence[data.Case], folder: Path, scale: Scale) -> Specialist
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = Specialists(bases.open_base(folder / "base"), preset="compact")
-    fit(model, cases, folder / "run", epochs=scale.repair_epochs)
+    fit(model, cases, folder / "run", epochs=scale.repair_epochs, augment=False)  # so the base runs only once
     return model
 
 

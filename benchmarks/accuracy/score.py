@@ -75,7 +75,7 @@ def scores(study: Path, run: str, shift: str | None = None, base: str | None = N
     kept = study / "scores" / f"{run} {weights} {shift or base or 'unchanged'}.csv"
     if not kept.exists():
         torch.manual_seed(0)
-        table = {"normal": "cases", "zoomed": "zoomed"}.get(run, run.partition("-")[0])
+        table = {"normal": "cases"}.get(run, run.partition("-")[0])
         table = table if (study / f"{table}.csv").exists() else "fold0"
         cases = [case for case in fapr.read_cases(study / f"{table}.csv") if case.split == "test"]
         model, frames = fapr.load(study / "runs" / run), []

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Every run behind docs/accuracy.md: study.sh BUSI256 UNET STUDY. Repeat the command to go on after an interruption.
+# The closer look at BUSI in docs/accuracy.md: study.sh BUSI256 UNET STUDY. Repeat the command to go on after an interruption.
 set -euo pipefail
 here="$(dirname "$(realpath "$0")")"
 python "$here/tables.py" "$1" "$3"
@@ -27,7 +27,6 @@ for seed in 3407 42; do
 done
 fit fp32 fold0 base0 --precision fp32 "${reader[@]}"
 fit normal cases base0 "${reader[@]}"
-fit zoomed zoomed base0 "${reader[@]}"
 
 fapr train-base fold0.csv --out ukan --resume "${adamw[@]}" \
   --arch ukan --epochs 72 --learning-rate 1e-3 --set rate_factor=10 --set warmup=0.05

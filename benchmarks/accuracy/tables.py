@@ -4,13 +4,10 @@ import sys
 from pathlib import Path
 
 import pandas as pd
-from PIL import Image
 from sklearn.model_selection import StratifiedGroupKFold
 
 FOLDS = 5
 VALIDATION_CASES = 65
-ZOOM = 0.6
-LOCAL_CASES = {"train": 80, "val": 20}
 
 
 def parts(cases: pd.DataFrame, count: int, seed: int) -> list[pd.Index]:
@@ -29,22 +26,6 @@ def folds(lesions: pd.DataFrame) -> list[pd.DataFrame]:
     return tables
 
 
-def zoomed_out(lesions: pd.DataFrame, folder: Path) -> pd.DataFrame:
-    """100 local scans and the test scans, shrunk into the middle of a black frame."""
-    local = [lesions[lesions.split == split].sample(count, random_state=0) for split, count in LOCAL_CASES.items()]
-    table = pd.concat([*local, lesions[lesions.split == "test"]])
-    for column, resampling in (("image", Image.Resampling.BILINEAR), ("mask", Image.Resampling.NEAREST)):
-        (folder / column).mkdir(parents=True, exist_ok=True)
-        for row, path in table[column].items():
-            picture = Image.open(path).convert("L")
-            small = picture.resize([round(ZOOM * side) for side in picture.size], resampling)
-            frame = Image.new("L", picture.size)
-            frame.paste(small, ((frame.width - small.width) // 2, (frame.height - small.height) // 2))
-            table.loc[row, column] = str(folder / column / Path(path).name)
-            frame.save(table.loc[row, column])
-    return table
-
-
 def with_whole_paths(path: Path) -> pd.DataFrame:
     table = pd.read_csv(path)
     return table.assign(**{column: [str(path.parent / name) for name in table[column]] for column in ("image", "mask")})
@@ -56,7 +37,6 @@ def main(data: Path, out: Path) -> None:
     with_whole_paths(data / "cases.csv").to_csv(out / "cases.csv", index=False)
     for number, table in enumerate(folds(lesions)):
         table.to_csv(out / f"fold{number}.csv", index=False)
-    zoomed_out(lesions, out / "zoomed").to_csv(out / "zoomed.csv", index=False)
 
 
 if __name__ == "__main__":

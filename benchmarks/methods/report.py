@@ -29,6 +29,7 @@ MARKS = {
     "reader fitted on BUSI": ("o", "tab:cyan"),
     "compact": ("s", "tab:green"),
     "flip averaging": ("^", "tab:gray"),
+    "second U-Net alone": ("v", "tab:brown"),
     "two U-Nets": ("v", "tab:orange"),
     "two U-Nets with the cut": ("v", "tab:red"),
     "fine-tuned": ("D", "tab:purple"),

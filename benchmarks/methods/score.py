@@ -27,7 +27,7 @@ TABLES = {
     "random": ("random-ukan", "random-test"),
     "half": ("half-ukan", "busi"),
 }
-ADAPTED = ("reader", "compact", "unaugmented", "fine-tuned")  # these are scored on BUSI too
+ADAPTED = ("reader", "compact", "fine-tuned")  # these are scored on BUSI too
 ROUTES = ("routed", "missed", "rolled_back")
 
 

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fapr_fast as fapr
 from fapr_fast.ops.learning.convolution import FastConvolutions
@@ -47,6 +48,27 @@ def test_a_convolution_and_its_gradients_match_float64(batch, inputs, outputs, h
     assert kernels_behind(ours[0]) == {"Conv3x3Backward"}
     for found, exact in zip(ours, with_gradients(layer.double(), x.double(), grad), strict=True):
         assert_near(found, exact, 1e-4)
+
+
+UNUSUAL_USES = {
+    "recomputed": lambda layer, x: checkpoint(lambda maps: layer(maps).tanh(), x, use_reentrant=False),
+    "zeros without memory": lambda layer, x: layer(x).sgn() + layer(x),
+    "lazy sign": lambda layer, x: (torch.complex(x, layer(x)).conj() * (1 + 2j)).real,
+    "viewed as tokens": lambda layer, x: layer(x).permute(0, 2, 3, 1).view(-1, 4).view(x.shape),
+}
+
+
+@pytest.mark.parametrize("use", UNUSUAL_USES.values(), ids=UNUSUAL_USES)
+def test_a_channels_last_layer_behaves_as_pytorchs_in_unusual_networks(use):
+    layer, (x, grad) = nn.Conv2d(4, 4, 3, padding=1).to(memory_format=torch.channels_last), torch.randn(2, 2, 4, 9, 9)
+
+    def network(maps):
+        return use(layer, maps)
+
+    network.parameters = layer.parameters
+    ours = with_gradients(network, x, grad, FastConvolutions)
+    assert kernels_behind(ours[0]) == {"Conv3x3Backward"}
+    assert_near(ours, with_gradients(network, x, grad))
 
 
 def test_a_first_layer_needs_no_gradient_of_its_sliced_and_expanded_input():

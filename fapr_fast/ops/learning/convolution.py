@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
-from fapr_fast.ops.learning.native import takes
-from fapr_kernels.layout import empty_as
+from fapr_fast.ops.learning.native import stored, takes
+from fapr_kernels.layout import empty_as, format_of
 
 PLAIN = ((1, 1), (1, 1), (1, 1), 1)  # the stride, padding, dilation and groups, as `nn.Conv2d` passes them
 
@@ -19,9 +19,11 @@ class Conv3x3(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         from fapr_fast.ops.cpu.native import elements, kernels, view
 
-        y, weight = empty_as(x, (len(x), len(weight), *x.shape[2:])), weight.contiguous()
-        kernels.conv3x3(view(x), elements(weight), view(y), torch.get_num_threads())
         ctx.save_for_backward(x, weight)
+        # As in PyTorch, either operand can make the result channels-last.
+        like = weight if format_of(weight) == torch.channels_last else x
+        y, weight = empty_as(like, (len(x), len(weight), *x.shape[2:])), weight.contiguous()
+        kernels.conv3x3(view(x), elements(weight), view(y), torch.get_num_threads())
         return y
 
     @staticmethod
@@ -30,6 +32,7 @@ class Conv3x3(torch.autograd.Function):
         from fapr_fast.ops.cpu.native import elements, kernels, view
 
         x, weight = ctx.saved_tensors
+        grad, weight = stored(grad), weight.contiguous()
         grad_x, grad_weight = empty_as(x) if ctx.needs_input_grad[0] else None, torch.zeros_like(weight)
         grads = view(grad_x), elements(grad_weight)
         kernels.conv3x3_backward(view(grad), view(x), elements(weight), *grads, torch.get_num_threads())

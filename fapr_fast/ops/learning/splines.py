@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fapr_fast.ops.learning.native import stored
+
 SPLINES = 8
 KNOT_STEP = 0.4
 
@@ -37,7 +39,7 @@ class Splines(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         if torch.is_grad_enabled():  # for a second derivative
             return torch.autograd.grad(cubic_splines(x).mT, x, grad, create_graph=True)[0]
-        x, grad = x.contiguous(), grad.contiguous()
+        x, grad = x.contiguous(), stored(grad).contiguous()
         grad_x, shape = torch.empty_like(x), (x.numel() // x.shape[-1], x.shape[-1])
         kernels.splines_backward(elements(grad), elements(x), *shape, elements(grad_x), torch.get_num_threads())
         return grad_x

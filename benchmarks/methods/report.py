@@ -100,7 +100,7 @@ def adaptation() -> str:
 
 
 def draw(times: dict) -> None:
-    figure, handles = Figure(figsize=(10, 4.2), layout="constrained"), {}
+    figure, handles = Figure(figsize=(11, 4.6), layout="constrained"), {}
     for axes, (key, (title, tables)) in zip(figure.subplots(1, len(SETS)), SETS.items(), strict=True):
         pool = Pool(tables)
         axes.axhline(0, color="0.8", linewidth=1)
@@ -112,7 +112,7 @@ def draw(times: dict) -> None:
         axes.set_xlim(0, 1.05 * axes.get_xlim()[1])
         axes.spines[["top", "right"]].set_visible(False)
     names = [name for name in MARKS if name in handles]
-    figure.legend([handles[name] for name in names], names, loc="outside lower center", ncols=5, frameon=False)
+    figure.legend([handles[name] for name in names], names, loc="outside lower center", ncols=4, frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": CHART.name}):
         figure.savefig(CHART, metadata={"Date": None})
 

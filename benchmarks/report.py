@@ -121,8 +121,13 @@ def draw(works, records):
     axes.set(xlabel="speed-up over the best peer", ylim=(len(bars) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    save_chart(figure, CHART)
+
+
+def save_chart(figure, path):
+    """As an SVG that changes only when the chart does."""
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
-        figure.savefig(CHART, metadata={"Date": None})
+        figure.savefig(path, metadata={"Date": None})
 
 
 def replace_section(page, name, parts, writer="benchmarks/report.py"):

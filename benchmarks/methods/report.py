@@ -4,14 +4,13 @@ import json
 from pathlib import Path
 from statistics import median
 
-import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.methods.contenders import BASE
 from benchmarks.methods.score import ADAPTED, FOLDS, read
 from benchmarks.methods.timing import TIMES
-from benchmarks.report import replace_section, table
+from benchmarks.report import replace_section, save_chart, table
 from fapr_fast import metrics
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -113,8 +112,7 @@ def draw(times: dict) -> None:
         axes.spines[["top", "right"]].set_visible(False)
     names = [name for name in MARKS if name in handles]
     figure.legend([handles[name] for name in names], names, loc="outside lower center", ncols=4, frameon=False)
-    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": CHART.name}):
-        figure.savefig(CHART, metadata={"Date": None})
+    save_chart(figure, CHART)
 
 
 def main() -> None:

@@ -45,16 +45,6 @@ def each_dice(contender, cases: list[data.Case]) -> list[float]:
     return [round(score.item(), 4) for score in scores]
 
 
-def about_cases(cases: list[data.Case], others: list[data.Case]) -> dict:
-    trained = {case.group for case in others if case.split == "train"}
-    return {
-        "group": [case.group for case in cases],
-        "lesion": [int(data.load_truth(case).any()) for case in cases],
-        "twin": [int(case.group in trained) for case in cases],
-    }
-
-
-@torch.no_grad()
 def about_run(run: Path, cases: list[data.Case]) -> dict:
     """The verdict, the mean gain of each step, and the share of the scans on each route."""
     model, report, rows = fitted(run), runs.read_record(run)["report"], []
@@ -81,7 +71,10 @@ def score(study: Path, table: str) -> None:
             continue
         line, folder = {"name": name, "dice": each_dice(contender, cases)}, contender.args[-1]
         if name == BASE:
-            line |= about_cases(cases, fapr.read_cases(study / f"{'random' if table == 'random' else on}.csv"))
+            line |= {
+                "group": [case.group for case in cases],
+                "lesion": [int(data.load_truth(case).any()) for case in cases],
+            }
         if table in FOLDS and name in ADAPTED:
             line["dice on BUSI"] = each_dice(contender, held_out(study, "busi"))
         if (folder / runs.RECORD).exists():

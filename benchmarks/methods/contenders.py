@@ -8,6 +8,7 @@ from torch import Tensor
 import fapr_fast as fapr
 from fapr_fast.ops.precision import low_precision
 from fapr_fast.repair.reader.vote import MODEL_LOGIT_LIMIT, cut_vote
+from fapr_fast.repair.scans import resize
 
 BASE = "base"
 
@@ -23,7 +24,7 @@ def logits(folder: Path, images: Tensor) -> Tensor:
 
 
 def alone(folder: Path, images: Tensor) -> Tensor:
-    return logits(folder, images).sigmoid()
+    return resize(logits(folder, resize(images, network(folder).size)).sigmoid(), images.shape[2:])
 
 
 def flip_averaged(folder: Path, images: Tensor) -> Tensor:

@@ -5,15 +5,18 @@ Each new contender adds a line to results/methods/TABLE.jsonl, so a study can be
 
 import json
 import sys
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 import pandas as pd
 import torch
 
 import fapr_fast as fapr
-from benchmarks.methods.contenders import BASE, contenders, fitted
+from benchmarks.methods.contenders import BASE, alone, contenders, fitted
 from fapr_fast import data, metrics, runs
+from fapr_fast.repair.scans import resize
 
 RESULTS = Path(__file__).parents[1] / "results/methods"
 FOLDS = [f"breast{number}" for number in range(5)]
@@ -23,10 +26,12 @@ TABLES = {
     "normal": ("busi-base", "normal"),
     "ddti": ("ddti-base", "ddti"),
     **{fold: ("busi-base", fold) for fold in FOLDS},
+    "ablations": ("busi-base", "ablations"),
     "ukan": ("busi-ukan", "busi"),
-    "random": ("random-ukan", "random-test"),
     "half": ("half-ukan", "busi"),
+    "random": ("half-ukan", "random"),
 }
+UKAN_TABLES = ("ukan", "random", "half")
 ADAPTED = ("reader", "compact", "fine-tuned")  # these are scored on BUSI too
 ROUTES = ("routed", "missed", "rolled_back")
 
@@ -45,22 +50,35 @@ def each_dice(contender, cases: list[data.Case]) -> list[float]:
     return [round(score.item(), 4) for score in scores]
 
 
-def about_run(run: Path, cases: list[data.Case]) -> dict:
-    """The verdict, the mean gain of each step, and the share of the scans on each route."""
+def scored_run(run: Path, cases: list[data.Case]) -> dict:
+    """Each case's Dice, the verdict, the mean gain of each step, and the share of the scans on each route."""
     model, report, rows = fitted(run), runs.read_record(run)["report"], []
     names = (BASE, *model.step_names(), "rollback")
     for case in cases:
         result, truth = model(data.load_image(case)[None]), data.load_truth(case)[None]
         maps = zip(names, (*result.steps, result.probability), strict=True)
         routes = {name: getattr(result, name).item() for name in ROUTES}
-        rows.append({name: metrics.dice(mask, truth).item() for name, mask in maps} | routes)
+        rows.append({name: metrics.dice(resize(mask, truth.shape[2:]), truth).item() for name, mask in maps} | routes)
     means = pd.DataFrame(rows).mean()
     return {
+        "dice": [round(row[names[-1]], 4) for row in rows],
         "accepted": report["accepted"],
         "validation": [round(report[name], 4) for name in ("base_dice", "dice")],
         "steps": {after: round(means[after] - means[before], 5) for before, after in pairwise(names)},
         **{name: round(means[name], 4) for name in ROUTES},
     }
+
+
+def about_cases(path: Path, cases: list[data.Case]) -> dict:
+    twins = pd.read_csv(path).get("twin")
+    about = {"group": [case.group for case in cases], "lesion": [int(data.load_truth(case).any()) for case in cases]}
+    return about if twins is None else about | {"twin": twins.astype(int).tolist()}
+
+
+def base_dice_where_fitted(study: Path, base: str, run: Path) -> float:
+    splits = runs.read_record(run)["cases"]
+    cases = [case for case in fapr.read_cases(study / "busi.csv") if splits.get(case.name) == "train"]
+    return round(fmean(each_dice(partial(alone, study / base), cases)), 4)
 
 
 def score(study: Path, table: str) -> None:
@@ -69,16 +87,15 @@ def score(study: Path, table: str) -> None:
     for name, contender in contenders(study, table, base).items():
         if name in known:
             continue
-        line, folder = {"name": name, "dice": each_dice(contender, cases)}, contender.args[-1]
+        folder = contender.args[-1]
+        is_run = (folder / runs.RECORD).exists()
+        line = {"name": name, **(scored_run(folder, cases) if is_run else {"dice": each_dice(contender, cases)})}
         if name == BASE:
-            line |= {
-                "group": [case.group for case in cases],
-                "lesion": [int(data.load_truth(case).any()) for case in cases],
-            }
+            line |= about_cases(study / f"{on}.csv", cases)
         if table in FOLDS and name in ADAPTED:
             line["dice on BUSI"] = each_dice(contender, held_out(study, "busi"))
-        if (folder / runs.RECORD).exists():
-            line |= about_run(folder, cases)
+        if table in UKAN_TABLES and is_run:
+            line["base where fitted"] = base_dice_where_fitted(study, base, folder)
         if (folder / "history.csv").exists():
             line["training_seconds"] = round(pd.read_csv(folder / "history.csv").seconds.sum())
         with (RESULTS / f"{table}.jsonl").open("a") as file:

@@ -19,24 +19,30 @@ def folds(lesions: pd.DataFrame) -> list[pd.DataFrame]:
     return tables
 
 
+def for_ablations(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    """Two folds' test cases to train on and three to test, since ablations differ by less than one fold can show."""
+    trained = (tables[1].split == "test") | (tables[2].split == "test")
+    return tables[0].assign(split=tables[0].split.replace("train", "test").mask(trained, "train"))
+
+
 def causes(lesions: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """BUSI as it might have been split to give the paper's gain: at random, or in halves for base and repair."""
-    drawn = lesions.assign(split=lesions.split.sample(frac=1, random_state=0).to_numpy())
-    train, val, test = (drawn[drawn.split == split] for split in ("train", "val", "test"))
-    first, second = parts(lesions[lesions.split == "train"], 2, 0)
+    """BUSI's training cases, halved at random with no regard for groups. A base learns from the first half."""
+    train = lesions[lesions.split == "train"]
+    first = train.sample(frac=0.5, random_state=0)
+    second = train.drop(first.index)
+    twin = second.group.isin(first.group)
     return {
-        # Training refuses a table whose splits share a scan, so the test cases, twins and all, have their own.
-        "random": pd.concat([train, val[~val.group.isin(train.group)]]),
-        "random-test": test.assign(twin=test.group.isin(train.group)),
-        "half": lesions.drop(second),
-        "other-half": lesions.drop(first),
+        "half": lesions.drop(second.index),
+        "other-half": lesions.drop(first.index).drop(second.index[twin]),
+        "random": second.assign(split="test", twin=twin),
     }
 
 
 def main(data: Path, study: Path) -> None:
     study.mkdir(parents=True, exist_ok=True)
     tables = {name: with_whole_paths(data / path) for name, path in WHOLE.items()}
-    tables |= {f"breast{k}": table for k, table in enumerate(folds(with_whole_paths(data / "breast256/lesions.csv")))}
+    breast = folds(with_whole_paths(data / "breast256/lesions.csv"))
+    tables |= {f"breast{k}": table for k, table in enumerate(breast)} | {"ablations": for_ablations(breast)}
     for name, table in (tables | causes(tables["busi"])).items():
         table.to_csv(study / f"{name}.csv", index=False)
 

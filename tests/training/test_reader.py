@@ -82,6 +82,19 @@ def test_a_scan_that_looks_normal_is_cleared_in_the_last_stage(stages, presence,
     assert completed == [1, 0] and suppressed == [kept, 0]
 
 
+@pytest.mark.parametrize(("drawn_logit", "cleared"), [(-0.5, True), (0.5, False)])
+def test_a_scan_on_which_the_reader_draws_is_never_cleared(trained, drawn_logit, cleared):
+    model, _, _, images, truth = trained
+    model, scans = copy.deepcopy(model), images[truth.flatten(1).any(1)]
+    reader, model.route = model.consensus.reader, "all"
+    for layer, bias in (reader.logit, drawn_logit), (reader.presence, -20.0):
+        layer.weight.zero_()
+        layer.bias.fill_(bias)
+    model.consensus.least_presence.fill_(0.7)
+    drew = model.unrepaired(scans).mask.flatten(1).any(1)
+    assert drew.any() and torch.equal(model.train().eval()(scans).cleared, drew & cleared)
+
+
 def test_each_state_is_a_gated_update_towards_the_last(trained):
     model, _, _, images, _ = trained
     result = model(images)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # The most that the base's logits count for. Saved masks are often 0 or 1, which no reader could outvote.
 MODEL_LOGIT_LIMIT, SAVED_LOGIT_LIMIT = 10.0, 4.0
+CERTAIN = 1e4  # a logit that no vote outweighs
 READ_ALL = 2.0  # a threshold above every soft Dice
 
 
@@ -71,7 +72,9 @@ class Consensus(Calibrated):
         if second.requires_grad and not torch.compiler.is_compiling():
             second.register_hook(self._warn_if_silent)
         first = (output if self.tuned_copy is None else self.tuned_copy.mask_only(images)).logits.float()
-        return Opinions(output.probability, first.clamp(-self.limit, self.limit), second, presence.float())
+        # At a new hospital this logit often denies a lesion that the reader's own map shows.
+        presence = presence.float().masked_fill(logits.amax(PIXELS).flatten() >= 0, CERTAIN)
+        return Opinions(output.probability, first.clamp(-self.limit, self.limit), second, presence)
 
     def _warn_if_silent(self, gradient: Tensor) -> None:
         if self.share == 0:

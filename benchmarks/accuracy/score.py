@@ -75,7 +75,7 @@ def scores(study: Path, run: str, shift: str | None = None, base: str | None = N
     kept = study / "scores" / f"{run} {weights} {shift or base or 'unchanged'}.csv"
     if not kept.exists():
         torch.manual_seed(0)
-        table = {"normal": "cases"}.get(run, run.partition("-")[0])
+        table = run.partition("-")[0]
         table = table if (study / f"{table}.csv").exists() else "fold0"
         cases = [case for case in fapr.read_cases(study / f"{table}.csv") if case.split == "test"]
         model, frames = fapr.load(study / "runs" / run), []
@@ -85,25 +85,24 @@ def scores(study: Path, run: str, shift: str | None = None, base: str | None = N
             images, truth = (torch.stack([*map(load, batch)]).float() for load in (data.load_image, data.load_truth))
             images, truth = SHIFTS[shift](images, truth) if shift else (images, truth)
             maps = masks_of(model, images, free=not shift and "-" not in run and not run.startswith("seed"))
-            about = {"group": [case.group for case in batch], "lesion": truth.flatten(1).any(1)}
+            about = {"group": [case.group for case in batch]}
             frames.append(pd.DataFrame(about | {name: metrics.dice(mask, truth) for name, mask in maps.items()}))
         kept.parent.mkdir(exist_ok=True)
         pd.concat(frames).to_csv(kept, index=False)
     return pd.read_csv(kept)
 
 
-def summary(table: pd.DataFrame) -> dict:
+def summary(lesions: pd.DataFrame) -> dict:
     """In Dice points. The strata are by the base's Dice."""
-    lesions, normal = table[table.lesion], table[~table.lesion]
     strata = {"very hard": lesions.base < metrics.VERY_HARD_DICE, "hard": lesions.base < metrics.HARD_DICE}
     strata["easy"] = ~strata["hard"]
-    rows = {"cases": {"lesions": len(lesions), "normal": len(normal)} | {k: int(v.sum()) for k, v in strata.items()}}
-    for name in table.columns.drop(["group", "lesion"]):
+    rows = {"cases": {"lesions": len(lesions)} | {k: int(v.sum()) for k, v in strata.items()}}
+    for name in lesions.columns.drop("group"):
         dice, change = 100 * lesions[name], 100 * (lesions[name] - lesions.base)
         interval = metrics.paired_interval(change / 100, lesions.group)._asdict()
         row = {"dice": dice.mean()} | {end: 100 * value for end, value in interval.items()}
         row |= {stratum: (dice if name == "base" else change)[chosen].mean() for stratum, chosen in strata.items()}
-        row |= {"up 10": (change > 10).sum(), "down 10": (change < -10).sum(), "drawn": (normal[name] < 1).sum()}
+        row |= {"up 10": (change > 10).sum(), "down 10": (change < -10).sum()}
         rows[name] = {key: round(float(value), 2) for key, value in row.items()}
     return rows
 
@@ -126,8 +125,8 @@ def main(study: Path, out: Path) -> None:
             name: [round(100 * end, 2) for end in metrics.paired_interval(table.run - table[name], table.group)]
             for name in ("threshold", "flip averaging", "largest component", "flip averaging, largest component")
         }
-    for run in {"fold0", "normal"} & {*done}:
-        results |= {f"{run}, {shift}": summary(scores(study, run, shift)) for shift in SHIFTS}
+    if "fold0" in done:
+        results |= {f"fold0, {shift}": summary(scores(study, "fold0", shift)) for shift in SHIFTS}
     if "fp32" in done:
         for base in (path.parent for path in study.glob("base0-*/training.json")):
             validation = {"base_dice": pd.read_csv(base / "history.csv").val_dice.max()}

@@ -26,7 +26,6 @@ for seed in 3407 42; do
   fit "seed$seed" fold0 base0 --seed "$seed" "${reader[@]}"
 done
 fit fp32 fold0 base0 --precision fp32 "${reader[@]}"
-fit normal cases base0 "${reader[@]}"
 
 fapr train-base fold0.csv --out ukan --resume "${adamw[@]}" \
   --arch ukan --epochs 72 --learning-rate 1e-3 --set rate_factor=10 --set warmup=0.05

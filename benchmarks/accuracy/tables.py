@@ -34,7 +34,6 @@ def with_whole_paths(path: Path) -> pd.DataFrame:
 def main(data: Path, out: Path) -> None:
     lesions = with_whole_paths(data / "lesions.csv")
     out.mkdir(parents=True, exist_ok=True)
-    with_whole_paths(data / "cases.csv").to_csv(out / "cases.csv", index=False)
     for number, table in enumerate(folds(lesions)):
         table.to_csv(out / f"fold{number}.csv", index=False)
 

@@ -7,11 +7,12 @@ from statistics import median
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchmarks.methods import specialists
 from benchmarks.methods.contenders import BASE
-from benchmarks.methods.score import ADAPTED, FOLDS, read
+from benchmarks.methods.pool import Pool, interval
+from benchmarks.methods.score import ADAPTED, FOLDS
 from benchmarks.methods.timing import TIMES
 from benchmarks.report import replace_section, save_chart, table
-from fapr_fast import metrics
 
 DOCS = Path(__file__).parents[2] / "docs"
 PAGE, CHART = DOCS / "accuracy.md", DOCS / "methods.svg"
@@ -36,47 +37,12 @@ MARKS = {
 }
 
 
-class Pool:
-    """The test lesions of some tables together, for the contenders that all of them have."""
-
-    def __init__(self, tables: list[str]) -> None:
-        self.tables = [read(name) for name in tables]
-        self.lesion = self.joined(BASE, "lesion").astype(bool)
-        self.groups, self.base = self.joined(BASE, "group")[self.lesion], self.dice(BASE)
-
-    def __contains__(self, name: str) -> bool:
-        return all(name in lines for lines in self.tables)
-
-    def joined(self, name: str, field: str) -> np.ndarray:
-        return np.hstack([lines[name].get(field, np.nan) for lines in self.tables])
-
-    def dice(self, name: str) -> np.ndarray:
-        return self.joined(name, "dice")[self.lesion]
-
-    def lead(self, name: str, over: str = BASE) -> list[float]:
-        """The mean and the ends of its interval, in points."""
-        return [100 * end for end in metrics.paired_interval(self.dice(name) - self.dice(over), self.groups)]
-
-    def strata(self, name: str) -> dict[str, str]:
-        change = 100 * (self.dice(name) - self.base)
-        members = {"very hard": self.base < metrics.VERY_HARD_DICE, "easy": self.base >= metrics.HARD_DICE}
-        if name == BASE:
-            return {key: f"{100 * self.base[rows].mean():.1f} ({rows.sum()})" for key, rows in members.items()}
-        moved = f"{(change > 10).sum()}, {(change < -10).sum()}"
-        return {key: f"{change[rows].mean():+.1f}" for key, rows in members.items()} | {"up, down": moved}
-
-
-def interval(ends: list[float]) -> str:
-    return "{:+.1f} ({:+.1f} to {:+.1f})".format(*ends)
-
-
 def comparison(pool: Pool, times: dict[str, list[float]]) -> str:
     rows = []
     for name in filter(pool.__contains__, MARKS):
-        change = f"Dice {100 * pool.base.mean():.1f}" if name == BASE else interval(pool.lead(name))
         lead = {} if name in (BASE, DEFAULT) else {"the reader's lead": interval(pool.lead(DEFAULT, name))}
-        row = {f"{len(pool.base)} lesions": name, "ms": f"{median(times[name]):.0f}", "change": change}
-        rows.append(row | pool.strata(name) | lead)
+        row = {f"{len(pool.base)} lesions": name, "ms": f"{median(times[name]):.0f}", "change": pool.change(name)}
+        rows.append(row | pool.strata(name, "very hard", "easy") | lead)
     return table(rows)
 
 
@@ -95,6 +61,18 @@ def adaptation() -> str:
                 "change on BUSI": f"{100 * (pool.joined(name, 'dice on BUSI').mean() - at_home):+.1f}",
             }
         )
+    return table(rows)
+
+
+def normal_scans() -> str:
+    home, elsewhere = Pool(["normal"]), Pool(["normal-elsewhere"])
+    rows = []
+    for name in BASE, DEFAULT:
+        normal = home.joined(name, "dice")[~home.chosen]
+        row = {"fitted with normal scans": name, f"normal scans drawn on, of {len(normal)}": (normal < 1).sum()}
+        row |= {f"BUSI's {len(home.base)} lesions": home.change(name), "easy": home.strata(name)["easy"]}
+        erased = f"{elsewhere.tables[0][name].get('cleared', 0) * len(elsewhere.base):.0f}"
+        rows.append(row | {f"BrEaST's {len(elsewhere.base)}": elsewhere.change(name), "erased there": erased})
     return table(rows)
 
 
@@ -118,7 +96,8 @@ def draw(times: dict) -> None:
 def main() -> None:
     times = json.loads(TIMES.read_text())
     sections = {key: comparison(Pool(tables), times[key]) for key, (_, tables) in SETS.items()}
-    for key, text in (sections | {"adaptation": adaptation()}).items():
+    writers = adaptation, normal_scans, specialists.beside_the_paper, specialists.causes, specialists.ablations
+    for key, text in (sections | {write.__name__: write() for write in writers}).items():
         replace_section(PAGE, key, [text], "benchmarks/methods/report.py")
     draw(times)
 

@@ -24,6 +24,7 @@ FOLDS = [f"breast{number}" for number in range(5)]
 TABLES = {
     "busi": ("busi-base", "busi"),
     "normal": ("busi-base", "normal"),
+    "normal-elsewhere": ("busi-base", "breast"),
     "ddti": ("ddti-base", "ddti"),
     **{fold: ("busi-base", fold) for fold in FOLDS},
     "ablations": ("busi-base", "ablations"),
@@ -31,9 +32,10 @@ TABLES = {
     "half": ("half-ukan", "busi"),
     "random": ("half-ukan", "random"),
 }
+WITH_RIVALS = ("busi", "ddti", *FOLDS, "ukan")
 UKAN_TABLES = ("ukan", "random", "half")
 ADAPTED = ("reader", "compact", "fine-tuned")  # these are scored on BUSI too
-ROUTES = ("routed", "missed", "rolled_back")
+ROUTES = ("routed", "missed", "rolled_back", "cleared")
 
 
 def read(table: str) -> dict[str, dict]:
@@ -85,10 +87,10 @@ def score(study: Path, table: str) -> None:
     (base, on), known = TABLES[table], read(table)
     cases = held_out(study, on)
     for name, contender in contenders(study, table, base).items():
-        if name in known:
-            continue
         folder = contender.args[-1]
         is_run = (folder / runs.RECORD).exists()
+        if name in known or not (is_run or name == BASE or table in WITH_RIVALS):
+            continue
         line = {"name": name, **(scored_run(folder, cases) if is_run else {"dice": each_dice(contender, cases)})}
         if name == BASE:
             line |= about_cases(study / f"{on}.csv", cases)

@@ -8,20 +8,46 @@ python -m benchmarks.methods.tables "$data" "$study"
 ln -sfn "$data/unet_resnet18_busi" "$study/busi-base"
 ln -sfn "$data/unet_resnet18_ddti" "$study/ddti-base"
 
-fit() { fapr fit "$study/$1.csv" --base "$study/$2" --out "$study/runs/$1/$3" --resume "${@:4}"; }
+fit() { fapr fit "$study/$1.csv" --base "$study/$2" --out "$study/runs/$3" --resume "${@:4}"; }
 fine_tune() { python -m benchmarks.methods.fine_tune "$study/$1.csv" "$study/$2" "$study/tuned/$1" "$3"; }
+train() { fapr train-base "$study/$1.csv" --out "$study/$2" --resume --set decoupled_decay=true --set weight_decay=0.01 "${@:3}"; }
+also_score() { mkdir -p "$study/runs/$2" && ln -sfn "../$1" "$study/runs/$2/$(basename "$1")"; }
 
-fit busi busi-base reader
-fit ddti ddti-base reader
-fapr train-base "$study/busi.csv" --out "$study/busi-base-second" --resume --arch unet --encoder tu-resnet18 --pretrained \
-  --epochs 26 --set warmup=0.3 --set decoupled_decay=true --set weight_decay=0.01
+# Fine-tuning gets the epochs that take as long as the default fit.
+for set in busi ddti; do
+  fit "$set" "$set-base" "$set/reader"
+  fine_tune "$set" "$set-base" 5
+done
+unet=(--arch unet --encoder tu-resnet18 --pretrained --epochs 26 --set warmup=0.3)
+train busi busi-base-second "${unet[@]}"
+train ddti ddti-base-second "${unet[@]}" --seed 3407
+
+fit normal busi-base normal/reader
+also_score normal/reader normal-elsewhere
 
 for fold in breast{0..4}; do
-  fit "$fold" busi-base reader
-  fine_tune "$fold" busi-base 15  # epochs, which take as long as the default fit
-  fit "$fold" busi-base compact --preset compact
+  fit "$fold" busi-base "$fold/reader"
+  fine_tune "$fold" busi-base 15
+  fit "$fold" busi-base "$fold/compact" --preset compact
 done
 
-python -m benchmarks.methods.score "$study" busi ddti breast{0..4}
+ablate() { fit ablations busi-base "ablations/$1" --preset compact "${@:2}"; }
+ablate compact
+for name in no-{recovery,completion,suppression}; do
+  ablate "$name" --option "ablation=$name"
+done
+ablate no-replay --set replay_below=0
+ablate no-corruption --set corruption=0
+ablate no-augmentation --set augment=false
+
+ukan=(--arch ukan --size 128 --epochs 72 --learning-rate 1e-3 --set rate_factor=10 --set warmup=0.05)
+train busi busi-ukan "${ukan[@]}"
+fit busi busi-ukan ukan/paper --preset paper
+train half half-ukan "${ukan[@]}"
+fit half half-ukan half/seen --preset compact
+fit other-half half-ukan half/unseen --preset compact
+also_score half/seen random
+
+python -m benchmarks.methods.score "$study"
 python -m benchmarks.methods.timing "$study"
 python -m benchmarks.methods.report

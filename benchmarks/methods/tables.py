@@ -43,6 +43,7 @@ def main(data: Path, study: Path) -> None:
     tables = {name: with_whole_paths(data / path) for name, path in WHOLE.items()}
     breast = folds(with_whole_paths(data / "breast256/lesions.csv"))
     tables |= {f"breast{k}": table for k, table in enumerate(breast)} | {"ablations": for_ablations(breast)}
+    tables["breast"] = breast[0].assign(split="test")
     for name, table in (tables | causes(tables["busi"])).items():
         table.to_csv(study / f"{name}.csv", index=False)
 

@@ -1,0 +1,65 @@
+"""The tables of docs/accuracy.md that are about the paper's method alone."""
+
+import numpy as np
+
+from benchmarks.methods.contenders import BASE
+from benchmarks.methods.pool import Pool, interval
+from benchmarks.report import table
+
+# The paper's U-KAN on its split of BUSI, and the change with FAPR.
+PUBLISHED = {
+    "U-KAN in the paper": {"change": "Dice 81.2", "very hard": "17.0", "hard": "42.6", "easy": "89.2"},
+    "FAPR in the paper": {"change": "+2.5", "very hard": "+18.7", "hard": "+11.1", "easy": "+0.9"},
+}
+STAGES = {
+    "recovery": "gross-miss recovery",
+    "completion": "false-negative completion",
+    "suppression": "false-positive suppression",
+    "rollback": "rollback",
+}
+WHOLE = "compact"
+ABLATIONS = ("no-recovery", "no-completion", "no-suppression", "no-replay", "no-corruption", "no-augmentation")
+
+
+def stages(pool: Pool, name: str) -> dict[str, str]:
+    line = pool.tables[0][name]
+    gains = {stage: f"{100 * line['steps'][step]:+.1f}" for stage, step in STAGES.items()}
+    return gains | {"miss route": f"{line['missed'] * len(pool.base):.0f} of {len(pool.base)}"}
+
+
+def beside_the_paper() -> str:
+    pool = Pool(["ukan"])
+    names = {"our U-KAN": BASE, "flip averaging": "flip averaging", "our `paper`": "paper"}
+    ours = {label: {"change": pool.change(name)} | pool.strata(name) for label, name in names.items()}
+    return table([{f"{len(pool.base)} lesions": label} | row for label, row in (ours | PUBLISHED).items()])
+
+
+def causes() -> str:
+    fixed, halves = Pool(["ukan"]), Pool(["half"])
+    settings = {
+        "`paper`, as above": (fixed, "paper"),
+        "`compact`, fitted on the base's own half": (halves, "seen"),
+        "the same, tested on a random split": (Pool(["random"]), "seen"),
+        "`compact`, fitted on the other half": (halves, "unseen"),
+    }
+    return table(
+        [
+            {
+                "": label,
+                "base where fitted": f"{100 * pool.tables[0][name]['base where fitted']:.1f}",
+                "base where tested": f"{100 * pool.base.mean():.1f}",
+                "change": pool.change(name),
+                **stages(pool, name),
+            }
+            for label, (pool, name) in settings.items()
+        ]
+    )
+
+
+def ablations() -> str:
+    pool, rows = Pool(["ablations"]), []
+    for name in (WHOLE, *ABLATIONS):
+        against = {} if name == WHOLE else {"against the whole": interval(pool.lead(name, WHOLE))}
+        label = {f"{len(pool.base)} lesions": name.replace("no-", "without "), "change": pool.change(name)}
+        rows.append(label | against | pool.strata(name, "very hard", "easy"))
+    return table(rows)

@@ -7,10 +7,10 @@ from statistics import median
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.methods import specialists
 from benchmarks.methods.contenders import BASE
 from benchmarks.methods.pool import Pool, interval
 from benchmarks.methods.score import ADAPTED, FOLDS
+from benchmarks.methods.specialists import ablations, beside_the_paper, causes, twins
 from benchmarks.methods.timing import TIMES
 from benchmarks.report import replace_section, save_chart, table
 
@@ -96,7 +96,7 @@ def draw(times: dict) -> None:
 def main() -> None:
     times = json.loads(TIMES.read_text())
     sections = {key: comparison(Pool(tables), times[key]) for key, (_, tables) in SETS.items()}
-    writers = adaptation, normal_scans, specialists.beside_the_paper, specialists.causes, specialists.ablations
+    writers = adaptation, normal_scans, ablations, beside_the_paper, causes, twins
     for key, text in (sections | {write.__name__: write() for write in writers}).items():
         replace_section(PAGE, key, [text], "benchmarks/methods/report.py")
     draw(times)

@@ -1,7 +1,5 @@
 """The tables of docs/accuracy.md that are about the paper's method alone."""
 
-import numpy as np
-
 from benchmarks.methods.contenders import BASE
 from benchmarks.methods.pool import Pool, interval
 from benchmarks.report import table
@@ -21,38 +19,38 @@ WHOLE = "compact"
 ABLATIONS = ("no-recovery", "no-completion", "no-suppression", "no-replay", "no-corruption", "no-augmentation")
 
 
-def stages(pool: Pool, name: str) -> dict[str, str]:
-    line = pool.tables[0][name]
-    gains = {stage: f"{100 * line['steps'][step]:+.1f}" for stage, step in STAGES.items()}
-    return gains | {"miss route": f"{line['missed'] * len(pool.base):.0f} of {len(pool.base)}"}
+def stages(line: dict) -> dict[str, str]:
+    gains = {stage: f"{round(100 * line['steps'][step], 1) + 0:+.1f}" for stage, step in STAGES.items()}
+    return gains | {"miss route": f"{line['missed'] * len(line['dice']):.0f} of {len(line['dice'])}"}
 
 
 def beside_the_paper() -> str:
     pool = Pool(["ukan"])
-    names = {"our U-KAN": BASE, "flip averaging": "flip averaging", "our `paper`": "paper"}
+    names = {"our U-KAN": BASE, "flip averaging": "flip averaging", "our `paper`": "paper", "`compact`": "compact"}
     ours = {label: {"change": pool.change(name)} | pool.strata(name) for label, name in names.items()}
     return table([{f"{len(pool.base)} lesions": label} | row for label, row in (ours | PUBLISHED).items()])
 
 
 def causes() -> str:
-    fixed, halves = Pool(["ukan"]), Pool(["half"])
+    fixed, halves, rows = Pool(["ukan"]), Pool(["half"]), []
     settings = {
         "`paper`, as above": (fixed, "paper"),
-        "`compact`, fitted on the base's own half": (halves, "seen"),
+        "the base's own half": (halves, "seen"),
         "the same, tested on a random split": (Pool(["random"]), "seen"),
-        "`compact`, fitted on the other half": (halves, "unseen"),
+        "the other half": (halves, "unseen"),
     }
-    return table(
-        [
-            {
-                "": label,
-                "base where fitted": f"{100 * pool.tables[0][name]['base where fitted']:.1f}",
-                "base where tested": f"{100 * pool.base.mean():.1f}",
-                "change": pool.change(name),
-                **stages(pool, name),
-            }
-            for label, (pool, name) in settings.items()
-        ]
+    for label, (pool, name) in settings.items():
+        line = pool.tables[0][name]
+        base = f"{100 * line['base where fitted']:.1f}, {100 * pool.base.mean():.1f}"
+        rows.append({"fit": label, "base where fitted, and tested": base, "change": pool.change(name)} | stages(line))
+    return table(rows)
+
+
+def twins() -> str:
+    pool = Pool(["random"], having="twin")
+    return (
+        f"On the {len(pool.base)} test scans of the random split that have a near-duplicate in training, the base "
+        f"reaches {pool.change(BASE)}, and the repair adds {pool.change('seen')}."
     )
 
 

@@ -24,7 +24,7 @@ class SpecialistsTask(MethodTask):
     tries_low_precision = True
     if_memorised = (
         "The specialists will meet few real failures there, and are unlikely to help: "
-        "use the default preset, or fit them on scans that the base has not seen."
+        "use the default preset, or fit them at a hospital that is new to the base."
     )
 
     def prepare(self, dataset: Dataset) -> None:

@@ -17,6 +17,7 @@ import fapr_fast as fapr
 from benchmarks.methods.contenders import BASE, alone, contenders, fitted
 from fapr_fast import data, metrics, runs
 from fapr_fast.repair.scans import resize
+from fapr_fast.repair.specialists.losses import gross_miss
 
 RESULTS = Path(__file__).parents[1] / "results/methods"
 FOLDS = [f"breast{number}" for number in range(5)]
@@ -34,6 +35,7 @@ TABLES = {
 }
 WITH_RIVALS = ("busi", "ddti", *FOLDS, "ukan")
 UKAN_TABLES = ("ukan", "random", "half")
+TRUE_ROUTES = "paper, with every true miss routed"
 ADAPTED = ("reader", "compact", "fine-tuned")  # these are scored on BUSI too
 ROUTES = ("routed", "missed", "rolled_back", "cleared")
 
@@ -83,6 +85,24 @@ def base_dice_where_fitted(study: Path, base: str, run: Path) -> float:
     return round(fmean(each_dice(partial(alone, study / base), cases)), 4)
 
 
+def with_true_routes(run: Path, cases: list[data.Case]) -> dict:
+    """The most that a miss router could do: just the true gross misses take the recovery stage. No rollback."""
+    model, dice, routed = fitted(run), [], 0
+    for case in cases:
+        truth = data.load_truth(case)[None]
+        output = model.base_output(resize(data.load_image(case)[None], model.base.size))
+        missed = gross_miss(resize(output.probability, truth.shape[2:]), truth)
+        repaired = model.repair.run(output.probability, output.features, missed).probability
+        dice.append(round(metrics.dice(resize(repaired, truth.shape[2:]), truth).item(), 4))
+        routed += missed.item()
+    return {"name": TRUE_ROUTES, "dice": dice, "routed": routed}
+
+
+def append(table: str, line: dict) -> None:
+    with (RESULTS / f"{table}.jsonl").open("a") as file:
+        print(json.dumps(line, separators=(",", ":")), file=file)
+
+
 def score(study: Path, table: str) -> None:
     (base, on), known = TABLES[table], read(table)
     cases = held_out(study, on)
@@ -100,8 +120,9 @@ def score(study: Path, table: str) -> None:
             line["base where fitted"] = base_dice_where_fitted(study, base, folder)
         if (folder / "history.csv").exists():
             line["training_seconds"] = round(pd.read_csv(folder / "history.csv").seconds.sum())
-        with (RESULTS / f"{table}.jsonl").open("a") as file:
-            print(json.dumps(line, separators=(",", ":")), file=file)
+        append(table, line)
+    if table == "ukan" and TRUE_ROUTES not in known:
+        append(table, with_true_routes(study / "runs/ukan/paper", cases))
 
 
 if __name__ == "__main__":

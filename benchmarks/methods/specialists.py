@@ -2,6 +2,7 @@
 
 from benchmarks.methods.contenders import BASE
 from benchmarks.methods.pool import Pool, interval
+from benchmarks.methods.score import TRUE_ROUTES
 from benchmarks.report import table
 
 # The paper's U-KAN on its split of BUSI, and the change with FAPR.
@@ -26,7 +27,8 @@ def stages(line: dict) -> dict[str, str]:
 
 def beside_the_paper() -> str:
     pool = Pool(["ukan"])
-    names = {"our U-KAN": BASE, "flip averaging": "flip averaging", "our `paper`": "paper", "`compact`": "compact"}
+    names = {"our U-KAN": BASE, "flip averaging": "flip averaging", "our `paper`": "paper"}
+    names |= {"the same, with every true miss routed": TRUE_ROUTES, "`compact`": "compact"}
     ours = {label: {"change": pool.change(name)} | pool.strata(name) for label, name in names.items()}
     return table([{f"{len(pool.base)} lesions": label} | row for label, row in (ours | PUBLISHED).items()])
 

@@ -13,7 +13,7 @@ fine_tune() { python -m benchmarks.methods.fine_tune "$study/$1.csv" "$study/$2"
 train() { fapr train-base "$study/$1.csv" --out "$study/$2" --resume --set decoupled_decay=true --set weight_decay=0.01 "${@:3}"; }
 also_score() { mkdir -p "$study/runs/$2" && ln -sfn "../$1" "$study/runs/$2/$(basename "$1")"; }
 
-# Fine-tuning gets the epochs that take as long as the default fit.
+# Fine-tuning gets the epochs that take about as long as the default fit.
 for set in busi ddti; do
   fit "$set" "$set-base" "$set/reader"
   fine_tune "$set" "$set-base" 5
@@ -43,6 +43,7 @@ ablate no-augmentation --set augment=false
 ukan=(--arch ukan --size 128 --epochs 72 --learning-rate 1e-3 --set rate_factor=10 --set warmup=0.05)
 train busi busi-ukan "${ukan[@]}"
 fit busi busi-ukan ukan/paper --preset paper
+fit busi busi-ukan ukan/compact --preset compact
 train half half-ukan "${ukan[@]}"
 fit half half-ukan half/seen --preset compact
 fit other-half half-ukan half/unseen --preset compact

@@ -83,7 +83,7 @@ def test_a_scan_that_looks_normal_is_cleared_in_the_last_stage(stages, presence,
 
 
 @pytest.mark.parametrize(("drawn_logit", "cleared"), [(-0.5, True), (0.5, False)])
-def test_a_scan_on_which_the_reader_draws_is_never_cleared(trained, drawn_logit, cleared):
+def test_the_clearing_spares_a_scan_on_which_the_reader_draws(trained, drawn_logit, cleared):
     model, _, _, images, truth = trained
     model, scans = copy.deepcopy(model), images[truth.flatten(1).any(1)]
     reader, model.route = model.consensus.reader, "all"

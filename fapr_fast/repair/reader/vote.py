@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 # The most that the base's logits count for. Saved masks are often 0 or 1, which no reader could outvote.
 MODEL_LOGIT_LIMIT, SAVED_LOGIT_LIMIT = 10.0, 4.0
-CERTAIN = 1e4  # a logit that no vote outweighs
 READ_ALL = 2.0  # a threshold above every soft Dice
 
 
@@ -32,6 +31,8 @@ class Opinions(NamedTuple):
     first: Tensor  # its logits, or its tuned copy's
     second: Tensor  # the reader's logits, at the same size
     presence: Tensor  # (N,): the reader's logit that there is a lesion
+    # (N,): never to be cleared. At a new hospital `presence` often denies a lesion that the reader's own map shows.
+    spared: Tensor | bool = False
 
 
 def cut_vote(first: Tensor, second: Tensor, share: Tensor | float, cuts: Tensor | bool = True) -> tuple[Tensor, Tensor]:
@@ -72,9 +73,8 @@ class Consensus(Calibrated):
         if second.requires_grad and not torch.compiler.is_compiling():
             second.register_hook(self._warn_if_silent)
         first = (output if self.tuned_copy is None else self.tuned_copy.mask_only(images)).logits.float()
-        # At a new hospital this logit often denies a lesion that the reader's own map shows.
-        presence = presence.float().masked_fill(logits.amax(PIXELS).flatten() >= 0, CERTAIN)
-        return Opinions(output.probability, first.clamp(-self.limit, self.limit), second, presence)
+        draws = logits.amax(PIXELS).flatten() >= 0
+        return Opinions(output.probability, first.clamp(-self.limit, self.limit), second, presence.float(), draws)
 
     def _warn_if_silent(self, gradient: Tensor) -> None:
         if self.share == 0:
@@ -87,7 +87,7 @@ class Consensus(Calibrated):
 
     def stages(self, opinions: Opinions) -> Refined:
         prior, (voted, presence) = opinions.prior, self.candidate(opinions, self.share)
-        candidate = voted * (presence >= self.least_presence).view(-1, 1, 1, 1)
+        candidate = voted * ((presence >= self.least_presence) | opinions.spared).view(-1, 1, 1, 1)
         before, after = mask_of(prior.detach()), mask_of(candidate.detach())
         areas = before.sum(PIXELS), after.sum(PIXELS)
         missed = (2 * (before * after).sum(PIXELS) < GROSS_MISS_DICE * sum(areas)) & (areas[1] > 0)

@@ -10,18 +10,13 @@ PUBLISHED = {
     "U-KAN in the paper": {"change": "Dice 81.2", "very hard": "17.0", "hard": "42.6", "easy": "89.2"},
     "FAPR in the paper": {"change": "+2.5", "very hard": "+18.7", "hard": "+11.1", "easy": "+0.9"},
 }
-STAGES = {
-    "recovery": "gross-miss recovery",
-    "completion": "false-negative completion",
-    "suppression": "false-positive suppression",
-    "rollback": "rollback",
-}
 WHOLE = "compact"
 ABLATIONS = ("no-recovery", "no-completion", "no-suppression", "no-replay", "no-corruption", "no-augmentation")
 
 
 def stages(line: dict) -> dict[str, str]:
-    gains = {stage: f"{round(100 * line['steps'][step], 1) + 0:+.1f}" for stage, step in STAGES.items()}
+    """A step's column takes the last word of its name."""
+    gains = {step.split()[-1]: f"{100 * gain:+z.1f}" for step, gain in line["steps"].items()}
     return gains | {"miss route": f"{line['missed'] * len(line['dice']):.0f} of {len(line['dice'])}"}
 
 

@@ -62,6 +62,11 @@ def dice(prediction: Tensor, truth: Tensor) -> Tensor:
     return overlap(prediction, truth).dice
 
 
+def strata(base_dice: Any) -> dict[str, Any]:
+    """Which cases, of an array or a series, lie in each of the paper's strata. Hard includes very hard."""
+    return {"very hard": base_dice < VERY_HARD_DICE, "hard": base_dice < HARD_DICE, "easy": base_dice >= HARD_DICE}
+
+
 def score_case(prediction: ArrayLike, truth: ArrayLike, spacing: tuple[float, float] = (1, 1)) -> CaseScores:
     """Every score of one pair of (H,W) masks.
 

@@ -94,8 +94,7 @@ def scores(study: Path, run: str, shift: str | None = None, base: str | None = N
 
 def summary(lesions: pd.DataFrame) -> dict:
     """In Dice points. The strata are by the base's Dice."""
-    strata = {"very hard": lesions.base < metrics.VERY_HARD_DICE, "hard": lesions.base < metrics.HARD_DICE}
-    strata["easy"] = ~strata["hard"]
+    strata = metrics.strata(lesions.base)
     rows = {"cases": {"lesions": len(lesions)} | {k: int(v.sum()) for k, v in strata.items()}}
     for name in lesions.columns.drop("group"):
         dice, change = 100 * lesions[name], 100 * (lesions[name] - lesions.base)

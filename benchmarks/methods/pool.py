@@ -8,12 +8,15 @@ from fapr_fast import metrics
 
 
 class Pool:
-    """The test lesions of some tables together, for the contenders that all of them have."""
+    """The test lesions of some tables together, for the contenders that all of them have.
 
-    def __init__(self, tables: list[str], having: str = "lesion") -> None:
-        self.tables = [read(name) for name in tables]
+    `scores` is the field that holds a contender's Dice.
+    """
+
+    def __init__(self, tables: list[str], having: str = "lesion", scores: str = "dice") -> None:
+        self.tables, self.scores = [read(name) for name in tables], scores
         self.chosen = self.joined(BASE, having).astype(bool)
-        self.groups, self.base = self.joined(BASE, "group")[self.chosen], self.dice(BASE)
+        self.groups, self.base = (self.joined(BASE, field)[self.chosen] for field in ("group", "dice"))
 
     def __contains__(self, name: str) -> bool:
         return all(name in lines for lines in self.tables)
@@ -22,7 +25,7 @@ class Pool:
         return np.hstack([lines[name].get(field, np.nan) for lines in self.tables])
 
     def dice(self, name: str) -> np.ndarray:
-        return self.joined(name, "dice")[self.chosen]
+        return self.base if name == BASE else self.joined(name, self.scores)[self.chosen]
 
     def lead(self, name: str, over: str = BASE) -> list[float]:
         """The mean and the ends of its interval, in points."""
@@ -32,12 +35,7 @@ class Pool:
         return f"Dice {100 * self.base.mean():.1f}" if name == BASE else interval(self.lead(name))
 
     def strata(self, name: str, *shown: str) -> dict[str, str]:
-        members = {
-            "very hard": self.base < metrics.VERY_HARD_DICE,
-            "hard": self.base < metrics.HARD_DICE,
-            "easy": self.base >= metrics.HARD_DICE,
-        }
-        members = {key: members[key] for key in shown or members}
+        members = {key: rows for key, rows in metrics.strata(self.base).items() if key in shown or not shown}
         if name == BASE:
             return {key: f"{100 * self.base[rows].mean():.1f} ({rows.sum()})" for key, rows in members.items()}
         change = 100 * (self.dice(name) - self.base)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from fapr_fast.audit.scores import MIXED, Scores
 from fapr_fast.data.case import listing
-from fapr_fast.metrics import HARD_DICE, VERY_HARD_DICE
+from fapr_fast.metrics import HARD_DICE, VERY_HARD_DICE, strata
 
 BLANK, OTHER = "(blank)", "(other)"
 LESION_SIZE = "lesion size"
@@ -49,12 +49,8 @@ def lesion_sizes(scores: Scores) -> pd.Series:
 
 
 def difficulty(dice: pd.Series) -> dict[str, pd.Series]:
-    """The paper's strata. Hard includes very hard."""
-    return {
-        f"very hard (Dice < {VERY_HARD_DICE})": dice < VERY_HARD_DICE,
-        f"hard (Dice < {HARD_DICE})": dice < HARD_DICE,
-        f"easy (Dice ≥ {HARD_DICE})": dice >= HARD_DICE,
-    }
+    limits = {"very hard": f"< {VERY_HARD_DICE}", "hard": f"< {HARD_DICE}", "easy": f"≥ {HARD_DICE}"}
+    return {f"{name} (Dice {limits[name]})": members for name, members in strata(dice).items()}
 
 
 def stage_passes(values: pd.Series) -> pd.Series:

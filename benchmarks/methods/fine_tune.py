@@ -1,9 +1,10 @@
-"""The rival that goes on training the base itself: python -m benchmarks.methods.fine_tune CASES BASE OUT EPOCHS
+"""Go on training a base itself, at 256x256: python -m benchmarks.methods.fine_tune CASES BASE OUT EPOCHS [RATE]
 
-BASE is a folder from segmentation_models_pytorch, and so is OUT. Repeat the command to go on after an interruption.
+BASE is a folder from segmentation_models_pytorch or `train-base`, and so is OUT. Repeat the command to go on after an
+interruption.
 """
 
-import shutil
+import json
 import sys
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -22,16 +23,14 @@ from fapr_fast.training.recipe import Recipe
 from fapr_fast.training.session import open_session
 
 SIZE = 256
-FINE_TUNING = Recipe(
-    **RECIPE | {"learning_rate": 2e-4}, warmup=0.1, weight_decay=0.01, decoupled_decay=True, precision="auto"
-)
+FINE_TUNING = Recipe(**RECIPE, warmup=0.1, weight_decay=0.01, decoupled_decay=True, precision="auto")
 
 
-def main(cases: str, base: str, out: str, epochs: str) -> None:
+def main(cases: str, base: str, out: str, epochs: str, rate: str = "2e-4") -> None:
     checkpoint = Checkpoint(out, "history.csv", resume=True)
     if checkpoint.finished:
         return
-    recipe = replace(FINE_TUNING, epochs=int(epochs))
+    recipe = replace(FINE_TUNING, epochs=int(epochs), learning_rate=float(rate))
     network = Network(fapr.bases.open_base(base).network.requires_grad_(), {"preprocess": "imagenet"})
     with open_session(recipe, torch.device("cpu"), progress=True) as session, closing(Dataset(session)) as dataset:
         dataset.read(fapr.read_cases(cases), (SIZE, SIZE))
@@ -40,7 +39,9 @@ def main(cases: str, base: str, out: str, epochs: str) -> None:
         history = Loop(task, dataset, dataset.train, checkpoint).run()
     with checkpoint.publishing() as folder:
         save_weights(network.model.to(memory_format=torch.contiguous_format), folder / WEIGHTS)
-        shutil.copyfile(Path(base) / CONFIG, folder / CONFIG)
+        config = json.loads((Path(base) / CONFIG).read_bytes())
+        resized = {key: SIZE if key == "size" else value for key, value in config.items()}
+        (folder / CONFIG).write_text(json.dumps(resized, indent=2), encoding="utf-8")
         write_history(history, folder)
 
 

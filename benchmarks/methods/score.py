@@ -5,10 +5,12 @@ Each new contender adds a line to results/methods/TABLE.jsonl, so a study can be
 
 import json
 import sys
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import pandas as pd
 import torch
@@ -16,26 +18,13 @@ import torch
 import fapr_fast as fapr
 from benchmarks.methods.contenders import BASE, alone, contenders, fitted
 from fapr_fast import data, metrics, runs
+from fapr_fast.ops.precision import low_precision
 from fapr_fast.repair.scans import resize
 from fapr_fast.repair.specialists.losses import gross_miss
 
 RESULTS = Path(__file__).parents[1] / "results/methods"
 FOLDS = [f"breast{number}" for number in range(5)]
-# Each table's base, and the cases that it is scored on.
-TABLES = {
-    "busi": ("busi-base", "busi"),
-    "normal": ("busi-base", "normal"),
-    "normal-elsewhere": ("busi-base", "breast"),
-    "ddti": ("ddti-base", "ddti"),
-    **{fold: ("busi-base", fold) for fold in FOLDS},
-    "ablations": ("busi-base", "ablations"),
-    "ukan": ("busi-ukan", "busi"),
-    "half": ("half-ukan", "busi"),
-    "random": ("half-ukan", "random"),
-}
-WITH_RIVALS = ("busi", "ddti", *FOLDS, "ukan")
-UKAN_TABLES = ("ukan", "random", "half")
-TRUE_ROUTES = "paper, with every true miss routed"
+TRUE_ROUTES = "dice with true routes"
 ADAPTED = ("reader", "compact", "fine-tuned")  # these are scored on BUSI too
 ROUTES = ("routed", "missed", "rolled_back", "cleared")
 
@@ -79,23 +68,56 @@ def about_cases(path: Path, cases: list[data.Case]) -> dict:
     return about if twins is None else about | {"twin": twins.astype(int).tolist()}
 
 
-def base_dice_where_fitted(study: Path, base: str, run: Path) -> float:
+def on_busi(study: Path, base: str, contender: partial) -> dict:
+    return {"dice on BUSI": each_dice(contender, held_out(study, "busi"))}
+
+
+def where_fitted(study: Path, base: str, contender: partial) -> dict:
+    return {"base where fitted": base_dice_in_training(study, base, contender.args[-1].resolve())}
+
+
+@cache
+def base_dice_in_training(study: Path, base: str, run: Path) -> float:
     splits = runs.read_record(run)["cases"]
     cases = [case for case in fapr.read_cases(study / "busi.csv") if splits.get(case.name) == "train"]
     return round(fmean(each_dice(partial(alone, study / base), cases)), 4)
 
 
-def with_true_routes(run: Path, cases: list[data.Case]) -> dict:
+@low_precision()
+def with_true_routes(study: Path, base: str, contender: partial) -> dict:
     """The most that a miss router could do: just the true gross misses take the recovery stage. No rollback."""
-    model, dice, routed = fitted(run), [], 0
-    for case in cases:
+    model, dice, routed = fitted(contender.args[-1]), [], 0
+    for case in held_out(study, "busi"):
         truth = data.load_truth(case)[None]
         output = model.base_output(resize(data.load_image(case)[None], model.base.size))
         missed = gross_miss(resize(output.probability, truth.shape[2:]), truth)
         repaired = model.repair.run(output.probability, output.features, missed).probability
         dice.append(round(metrics.dice(resize(repaired, truth.shape[2:]), truth).item(), 4))
         routed += missed.item()
-    return {"name": TRUE_ROUTES, "dice": dice, "routed": routed}
+    return {TRUE_ROUTES: dice, "true misses": routed}
+
+
+class Table(NamedTuple):
+    base: str
+    scored_on: str
+    rivals: bool = False
+    extras: tuple[tuple[str, Callable[[Path, str, partial], dict]], ...] = ()  # a contender, and more fields for it
+
+
+TABLES = {
+    "busi": Table("busi-base", "busi", rivals=True),
+    "normal": Table("busi-base", "normal"),
+    "normal-elsewhere": Table("busi-base", "breast"),
+    "ddti": Table("ddti-base", "ddti", rivals=True),
+    **{
+        fold: Table("busi-base", fold, rivals=True, extras=tuple((name, on_busi) for name in ADAPTED)) for fold in FOLDS
+    },
+    "ablations": Table("busi-base", "ablations"),
+    "ukan": Table("busi-ukan", "busi", rivals=True, extras=(("paper", where_fitted), ("paper", with_true_routes))),
+    "ukan-128": Table("busi-ukan-128", "busi", extras=(("paper", where_fitted),)),
+    "half": Table("half-ukan", "busi", extras=(("seen", where_fitted), ("unseen", where_fitted))),
+    "random": Table("half-ukan", "random", extras=(("seen", where_fitted),)),
+}
 
 
 def append(table: str, line: dict) -> None:
@@ -104,25 +126,21 @@ def append(table: str, line: dict) -> None:
 
 
 def score(study: Path, table: str) -> None:
-    (base, on), known = TABLES[table], read(table)
+    (base, on, rivals, extras), known = TABLES[table], read(table)
     cases = held_out(study, on)
     for name, contender in contenders(study, table, base).items():
         folder = contender.args[-1]
         is_run = (folder / runs.RECORD).exists()
-        if name in known or not (is_run or name == BASE or table in WITH_RIVALS):
+        if name in known or not (is_run or name == BASE or rivals):
             continue
         line = {"name": name, **(scored_run(folder, cases) if is_run else {"dice": each_dice(contender, cases)})}
         if name == BASE:
             line |= about_cases(study / f"{on}.csv", cases)
-        if table in FOLDS and name in ADAPTED:
-            line["dice on BUSI"] = each_dice(contender, held_out(study, "busi"))
-        if table in UKAN_TABLES and is_run:
-            line["base where fitted"] = base_dice_where_fitted(study, base, folder)
+        for measure in (measure for owner, measure in extras if owner == name):
+            line |= measure(study, base, contender)
         if (folder / "history.csv").exists():
             line["training_seconds"] = round(pd.read_csv(folder / "history.csv").seconds.sum())
         append(table, line)
-    if table == "ukan" and TRUE_ROUTES not in known:
-        append(table, with_true_routes(study / "runs/ukan/paper", cases))
 
 
 if __name__ == "__main__":

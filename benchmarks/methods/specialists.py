@@ -22,16 +22,21 @@ def stages(line: dict) -> dict[str, str]:
 
 def beside_the_paper() -> str:
     pool = Pool(["ukan"])
-    names = {"our U-KAN": BASE, "flip averaging": "flip averaging", "our `paper`": "paper"}
-    names |= {"the same, with every true miss routed": TRUE_ROUTES, "`compact`": "compact"}
-    ours = {label: {"change": pool.change(name)} | pool.strata(name) for label, name in names.items()}
+    rows = {
+        "our U-KAN": (pool, BASE),
+        "flip averaging": (pool, "flip averaging"),
+        "our `paper`": (pool, "paper"),
+        "the same, with every true miss routed": (Pool(["ukan"], scores=TRUE_ROUTES), "paper"),
+    }
+    ours = {label: {"change": each.change(name)} | each.strata(name) for label, (each, name) in rows.items()}
     return table([{f"{len(pool.base)} lesions": label} | row for label, row in (ours | PUBLISHED).items()])
 
 
 def causes() -> str:
-    fixed, halves, rows = Pool(["ukan"]), Pool(["half"]), []
+    halves, rows = Pool(["half"]), []
     settings = {
-        "`paper`, as above": (fixed, "paper"),
+        "`paper`, as above": (Pool(["ukan"]), "paper"),
+        "`paper` at 128x128": (Pool(["ukan-128"]), "paper"),
         "the base's own half": (halves, "seen"),
         "the same, tested on a random split": (Pool(["random"]), "seen"),
         "the other half": (halves, "unseen"),

@@ -27,7 +27,7 @@ def one_by_one(contender, images):
 def milliseconds(study: Path, table: str) -> dict[str, list[float]]:
     cases = held_out(study, table)
     images = [data.load_image(cases[index * len(cases) // SCANS])[None] for index in range(SCANS)]
-    found = contenders(study, table, TABLES[table][0])
+    found = contenders(study, table, TABLES[table].base)
     jobs = {name: partial(one_by_one, each, images) for name, each in found.items()}
     return take_turns(jobs, SCANS, ROUNDS)
 

@@ -31,7 +31,8 @@ def main(cases: str, base: str, out: str, epochs: str, rate: str = "2e-4") -> No
     if checkpoint.finished:
         return
     recipe = replace(FINE_TUNING, epochs=int(epochs), learning_rate=float(rate))
-    network = Network(fapr.bases.open_base(base).network.requires_grad_(), {"preprocess": "imagenet"})
+    config = json.loads((Path(base) / CONFIG).read_bytes())
+    network = Network(fapr.bases.open_base(base).network.requires_grad_(), {"preprocess": "imagenet"} | config)
     with open_session(recipe, torch.device("cpu"), progress=True) as session, closing(Dataset(session)) as dataset:
         dataset.read(fapr.read_cases(cases), (SIZE, SIZE))
         checkpoint.begin(asdict(session.recipe) | {"cases": dataset.digest.hexdigest()}, session.recipe)
@@ -39,7 +40,6 @@ def main(cases: str, base: str, out: str, epochs: str, rate: str = "2e-4") -> No
         history = Loop(task, dataset, dataset.train, checkpoint).run()
     with checkpoint.publishing() as folder:
         save_weights(network.model.to(memory_format=torch.contiguous_format), folder / WEIGHTS)
-        config = json.loads((Path(base) / CONFIG).read_bytes())
         resized = {key: SIZE if key == "size" else value for key, value in config.items()}
         (folder / CONFIG).write_text(json.dumps(resized, indent=2), encoding="utf-8")
         write_history(history, folder)

@@ -42,6 +42,7 @@ def hub(tmp_path, monkeypatch):
     point_at(f"http://{server.address}", monkeypatch)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", constants.DEFAULT_ETAG_TIMEOUT)  # not the environment's
     monkeypatch.setattr("time.sleep", lambda _: None)  # between the hub's retries
     huggingface_hub.close_session()  # a session keeps the proxy that it began with
     yield server

@@ -120,11 +120,6 @@ TABLES = {
 }
 
 
-def append(table: str, line: dict) -> None:
-    with (RESULTS / f"{table}.jsonl").open("a") as file:
-        print(json.dumps(line, separators=(",", ":")), file=file)
-
-
 def score(study: Path, table: str) -> None:
     (base, on, rivals, extras), known = TABLES[table], read(table)
     cases = held_out(study, on)
@@ -140,7 +135,8 @@ def score(study: Path, table: str) -> None:
             line |= measure(study, base, contender)
         if (folder / "history.csv").exists():
             line["training_seconds"] = round(pd.read_csv(folder / "history.csv").seconds.sum())
-        append(table, line)
+        with (RESULTS / f"{table}.jsonl").open("a") as file:
+            print(json.dumps(line, separators=(",", ":")), file=file)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """What `fit` measures on the validation cases and keeps with the weights."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +10,14 @@ from fapr_fast.repair.confidence import WEIGHTS, evidence, monomials
 
 
 class Calibrated(nn.Module):
-    """A module whose own buffers stay in FP32 when it is cast lower: in BF16, a threshold of 0.9985 would be 1."""
+    """A module whose own buffers stay in FP32 when it is cast lower: in BF16, a threshold of 0.9985 would be 1.
 
-    # Buffers that a stored state may lack, with the values that they have until `fit` measures them.
-    unmeasured: ClassVar[dict[str, Any]] = {}
+    `unmeasured` are buffers that a stored state may lack, with the values that they have until `fit` measures them.
+    """
 
-    def __init__(self) -> None:
+    def __init__(self, **unmeasured: Any) -> None:
         super().__init__()
+        self.unmeasured = unmeasured
         for name, value in self.unmeasured.items():
             self.register_buffer(name, torch.tensor(value))
 
@@ -39,12 +40,6 @@ class Calibrated(nn.Module):
 class Calibration(Calibrated):
     """The findings that every method has."""
 
-    unmeasured: ClassVar[dict[str, Any]] = {
-        "faithful": False,
-        "bf16": False,
-        "weights": [usual for usual, _ in WEIGHTS.values()],
-        "detail_lasts": 1 / 3,  # if a saved mask's outline lasted longer, it would cut specks off the new one
-    }
     faithful: Tensor  # low precision gave the masks of FP32
     bf16: Tensor  # OpenVINO's bf16 was there to take part in that trial
     weights: Tensor  # of the evidence of a mask's Dice
@@ -52,7 +47,12 @@ class Calibration(Calibrated):
     basis: Tensor
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(
+            faithful=False,
+            bf16=False,
+            weights=[usual for usual, _ in WEIGHTS.values()],
+            detail_lasts=1 / 3,  # if a saved mask's outline lasted longer, it would cut specks off the new one
+        )
         self.register_buffer("basis", monomials(), persistent=False)
 
     def confidence(self, probability: Tensor, witness: Tensor | None = None) -> Tensor:

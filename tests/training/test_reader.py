@@ -21,7 +21,7 @@ from fapr_fast.ops.backends import warn_once
 from fapr_fast.ops.precision import in_low_precision
 from fapr_fast.repair.confidence import soft_dice
 from fapr_fast.repair.reader.dinov2 import DINOv2
-from fapr_fast.repair.reader.vote import Opinions
+from fapr_fast.repair.reader.vote import ANY_LOOK, Opinions
 from fapr_fast.repair.result import Result
 from fapr_fast.training import loop
 from fapr_fast.training.reader.task import affordable_presence, proven_best, routing_threshold
@@ -91,8 +91,33 @@ def test_the_clearing_spares_a_scan_on_which_the_reader_draws(trained, drawn_log
         layer.weight.zero_()
         layer.bias.fill_(bias)
     model.consensus.least_presence.fill_(0.7)
+    model.consensus.look_radius.fill_(ANY_LOOK)
     drew = model.unrepaired(scans).mask.flatten(1).any(1)
     assert drew.any() and torch.equal(model.train().eval()(scans).cleared, drew & cleared)
+
+
+def test_the_clearing_spares_scans_from_another_scanner(trained):
+    model, _, _, images, truth = trained
+    model, normal = copy.deepcopy(model), images[~truth.flatten(1).any(1)]
+    for layer in model.consensus.reader.logit, model.consensus.reader.presence:
+        layer.weight.zero_()
+        layer.bias.fill_(-20.0)
+
+    def cleared(scans):
+        opinions = model.consensus.opinions(scans, model.base_output(scans))
+        sure = opinions._replace(first=torch.full_like(opinions.first, 30.0), presence=opinions.presence - 30)
+        return model.consensus.stages(sure).states[-1].amax((1, 2, 3)) == 0
+
+    model.train().eval()
+    assert cleared(normal).float().mean() > 0.8 and not cleared(normal / 3).any()
+    model.consensus.look_radius.fill_(ANY_LOOK)
+    assert cleared(normal / 3).all()
+
+
+def test_a_run_stored_without_a_look_clears_any_scan_as_before(toy, trained):
+    state = {name: value for name, value in trained[0].state_dict().items() if "look" not in name}
+    (model := toy.reader_model()).load_state_dict(state)
+    assert model.consensus.look_radius == ANY_LOOK > trained[0].consensus.look_radius
 
 
 def test_each_state_is_a_gated_update_towards_the_last(trained):

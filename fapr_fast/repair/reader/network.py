@@ -39,6 +39,11 @@ class ReaderSize:
             if value % step or value > most:
                 raise ValueError(f"the reader's {name} must be a multiple of {step}, at most {most}, got {value}")
 
+    @property
+    def look_width(self) -> int:
+        """A scan's look is the class tokens of all taps but the last, which training has tuned to lesions."""
+        return (TAPS - 1) * self.width
+
 
 class Reader(Packing):
     def __init__(self, size: ReaderSize) -> None:
@@ -58,10 +63,10 @@ class Reader(Packing):
         nn.init.constant_(self.presence.bias, FIRST_PRESENCE_LOGIT)
         nn.init.zeros_(self.presence.weight)
 
-    def forward(self, images: Tensor, side: int | None = None) -> tuple[Tensor, Tensor]:
-        """The lesion's logits, on a square of a quarter of the side, and the (N,) logit that there is a lesion."""
+    def forward(self, images: Tensor, side: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """The lesion's logits, at a quarter of the side, the (N,) logit that there is one, and each scan's look."""
         logits, summary = self.read(images, side)
-        return logits, self.presence_in(summary)
+        return logits, self.presence_in(summary), summary[:, : self.size.look_width]
 
     def presence_in(self, summary: Tensor) -> Tensor:
         """Of the class tokens it reads only the last block's."""

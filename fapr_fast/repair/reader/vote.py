@@ -4,7 +4,7 @@ A base has usually been trained on the cases that a repair trains on. A rule lea
 and come to trust the base, so the vote is fixed.
 """
 
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # The most that the base's logits count for. Saved masks are often 0 or 1, which no reader could outvote.
 MODEL_LOGIT_LIMIT, SAVED_LOGIT_LIMIT = 10.0, 4.0
 READ_ALL = 2.0  # a threshold above every soft Dice
+ANY_LOOK = 1e3  # a radius above every distance between two looks
 
 
 class Opinions(NamedTuple):
@@ -31,8 +32,7 @@ class Opinions(NamedTuple):
     first: Tensor  # its logits, or its tuned copy's
     second: Tensor  # the reader's logits, at the same size
     presence: Tensor  # (N,): the reader's logit that there is a lesion
-    # (N,): never to be cleared. At a new hospital `presence` often denies a lesion that the reader's own map shows.
-    spared: Tensor | bool = False
+    spared: Tensor | bool = False  # (N,): never to be cleared
 
 
 def cut_vote(first: Tensor, second: Tensor, share: Tensor | float, cuts: Tensor | bool = True) -> tuple[Tensor, Tensor]:
@@ -47,13 +47,14 @@ def cut_vote(first: Tensor, second: Tensor, share: Tensor | float, cuts: Tensor 
 
 
 class Consensus(Calibrated):
-    unmeasured: ClassVar[dict[str, Any]] = {"read_below": READ_ALL}
     share: Tensor  # the reader's, of the vote; 0 until it is trained
     least_presence: Tensor
     read_below: Tensor  # the base's soft Dice
+    normal_look: Tensor  # the mean of the normal scans in training
+    look_radius: Tensor  # only a scan this near to it may be cleared
 
     def __init__(self, base: "Base", size: ReaderSize) -> None:
-        super().__init__()
+        super().__init__(read_below=READ_ALL, normal_look=[0.0] * size.look_width, look_radius=ANY_LOOK)
         self.limit = SAVED_LOGIT_LIMIT if base.needs_prediction else MODEL_LOGIT_LIMIT
         self.reader = Reader(size)
         self.tuned_copy: TunedCopy | None = None
@@ -68,13 +69,14 @@ class Consensus(Calibrated):
         return (sureness < self.read_below) | (sureness >= 1)
 
     def opinions(self, images: Tensor, output: "BaseOutput") -> Opinions:
-        logits, presence = self.reader(images)
+        logits, presence, look = self.reader(images)
         second = F.interpolate(logits.float(), output.logits.shape[2:], mode="bilinear")
         if second.requires_grad and not torch.compiler.is_compiling():
             second.register_hook(self._warn_if_silent)
         first = (output if self.tuned_copy is None else self.tuned_copy.mask_only(images)).logits.float()
-        draws = logits.amax(PIXELS).flatten() >= 0
-        return Opinions(output.probability, first.clamp(-self.limit, self.limit), second, presence.float(), draws)
+        # At a new hospital `presence` denies many lesions, even those that the reader's own map shows.
+        spared = (logits.amax(PIXELS).flatten() >= 0) | ((look - self.normal_look).norm(dim=1) > self.look_radius)
+        return Opinions(output.probability, first.clamp(-self.limit, self.limit), second, presence.float(), spared)
 
     def _warn_if_silent(self, gradient: Tensor) -> None:
         if self.share == 0:

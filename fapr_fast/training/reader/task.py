@@ -15,7 +15,7 @@ from fapr_fast.repair.losses import tversky
 from fapr_fast.repair.reader.method import SecondReader
 from fapr_fast.repair.reader.stranger import StrangerConsensus
 from fapr_fast.repair.reader.tuned import can_be_tuned, tuned_copy
-from fapr_fast.repair.reader.vote import READ_ALL
+from fapr_fast.repair.reader.vote import ANY_LOOK, READ_ALL
 from fapr_fast.repair.scans import average_to
 from fapr_fast.training.dataset import Batch, Dataset, dice_of
 from fapr_fast.training.reader.recipe import ReaderRecipe
@@ -24,6 +24,7 @@ from fapr_fast.training.tasks import MethodTask
 FIRST_SHARE, SHARES = 0.5, (0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 STANDARD_ERRORS = 1.5
 MOST_CLEARED = 0.02  # of the validation lesions
+LOOK_QUANTILE, LOOK_MARGIN = 0.9, 1.1  # new scans lie a little further out than those that the reader learned
 KEPT_CHANGE, LEAST_CASES_TO_ROUTE = 0.97, 20
 
 
@@ -72,8 +73,8 @@ class ReaderTask(MethodTask):
             dataset.session.say("A copy of the base is tuned too, and the run stores its difference from the base")
         consensus.share.fill_(FIRST_SHARE)
         consensus.read_below.fill_(READ_ALL)
-        knows_normal = not all(dataset.has_lesion[index] for index in dataset.train)
-        consensus.least_presence.fill_(self.recipe.least_presence * knows_normal)
+        consensus.look_radius.fill_(ANY_LOOK)
+        consensus.least_presence.fill_(self.recipe.least_presence * bool(normal_in_training(dataset)))
 
     def start_epoch(self, epoch: int) -> None:
         self.round_as_stored()
@@ -87,7 +88,7 @@ class ReaderTask(MethodTask):
 
     def loss(self, batch: Batch) -> Mapping[str, Tensor]:
         consensus = self.model.consensus
-        logits, presence = functional_call(consensus.reader, self.frozen_weights(), (batch.images, self.side))
+        logits, presence, _ = functional_call(consensus.reader, self.frozen_weights(), (batch.images, self.side))
         has_lesion = batch.truth.amax((1, 2, 3))
         terms = {
             "reader": mask_loss(logits, average_to(batch.truth, logits.shape[2:]), has_lesion),
@@ -133,6 +134,16 @@ class ReaderTask(MethodTask):
         consensus.least_presence.clamp_(max=affordable_presence(presences[lesion], drawn[lesion], sureness[lesion] > 0))
         cleared = drawn & (presences < consensus.least_presence.item())
         consensus.read_below.fill_(routing_threshold(sureness, change.where(~cleared, (sureness > 0).float())))
+        if normal := normal_in_training(dataset):
+            batches = dataset.batches(normal, "normal scans", outputs=False)
+            looks = torch.cat([consensus.reader(batch.images)[2] for batch in batches])
+            consensus.normal_look.copy_(looks.mean(0))
+            distances = (looks - consensus.normal_look).norm(dim=1)
+            consensus.look_radius.copy_(LOOK_MARGIN * distances.quantile(LOOK_QUANTILE))
+
+
+def normal_in_training(dataset: Dataset) -> list[int]:
+    return [index for index in dataset.train if not dataset.has_lesion[index]]
 
 
 def mask_loss(logits: Tensor, truth: Tensor, has_lesion: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import fapr_fast as fapr
-from fapr_fast.bases.networks.folder import CONFIG, WEIGHTS, Network, save_weights
+from fapr_fast.bases.networks.folder import CONFIG, TRAINING_RECORD, WEIGHTS, Network, save_weights
 from fapr_fast.training.base_network import RECIPE, NetworkTask
 from fapr_fast.training.checkpoint import Checkpoint
 from fapr_fast.training.dataset import Dataset
@@ -41,7 +41,8 @@ def main(cases: str, base: str, out: str, epochs: str, rate: str = "2e-4") -> No
     with checkpoint.publishing() as folder:
         save_weights(network.model.to(memory_format=torch.contiguous_format), folder / WEIGHTS)
         resized = {key: SIZE if key == "size" else value for key, value in config.items()}
-        (folder / CONFIG).write_text(json.dumps(resized, indent=2), encoding="utf-8")
+        for name, record in (CONFIG, resized), (TRAINING_RECORD, {"recipe": asdict(recipe), "cases": dataset.splits}):
+            (folder / name).write_text(json.dumps(record, indent=2), encoding="utf-8")
         write_history(history, folder)
 
 

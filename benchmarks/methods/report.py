@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.methods.contenders import BASE
 from benchmarks.methods.pool import Pool, interval
-from benchmarks.methods.score import ADAPTED, FOLDS
+from benchmarks.methods.score import ADAPTED, CLEARED_UNSPARED, FOLDS, UNSPARED
 from benchmarks.methods.specialists import ablations, beside_the_paper, causes, twins
 from benchmarks.methods.timing import TIMES
 from benchmarks.report import replace_section, save_chart, table
@@ -22,12 +22,15 @@ SETS = {
     "ddti": ("DDTI: thyroid, its own base", ["ddti"]),
     "breast": ("BrEaST: the BUSI base elsewhere", FOLDS),
 }
+CHARTED = SETS | {"ukan": ("BUSI: a U-KAN base", ["ukan"])}
 # In the tables' order, with each one's mark in the chart.
 MARKS = {
     BASE: ("+", "black"),
     DEFAULT: ("o", "tab:blue"),
     "reader fitted on BUSI": ("o", "tab:cyan"),
     "compact": ("s", "tab:green"),
+    "compact-unaugmented": ("s", "tab:olive"),
+    "paper": ("s", "darkgreen"),
     "flip averaging": ("^", "tab:gray"),
     "second U-Net alone": ("v", "tab:brown"),
     "two U-Nets": ("v", "tab:orange"),
@@ -65,20 +68,25 @@ def adaptation() -> str:
 
 
 def normal_scans() -> str:
-    home, elsewhere = Pool(["normal"]), Pool(["normal-elsewhere"])
     rows = []
-    for name in BASE, DEFAULT:
-        normal = home.joined(name, "dice")[~home.chosen]
-        row = {"fitted with normal scans": name, f"normal scans drawn on, of {len(normal)}": (normal < 1).sum()}
+    for label, name, scores, cleared in (
+        (BASE, BASE, "dice", "cleared"),
+        (DEFAULT, DEFAULT, "dice", "cleared"),
+        ("the same, sparing no scan", DEFAULT, UNSPARED, CLEARED_UNSPARED),
+    ):
+        home, breast, thyroid = (Pool([f"normal{end}"], scores=scores) for end in ("", "-elsewhere", "-thyroid"))
+        normal = home.joined(name, scores)[~home.chosen]
+        row = {"fitted with normal scans": label, f"normal scans drawn on, of {len(normal)}": (normal < 1).sum()}
         row |= {f"BUSI's {len(home.base)} lesions": home.change(name), "easy": home.strata(name)["easy"]}
-        erased = f"{elsewhere.tables[0][name].get('cleared', 0) * len(elsewhere.base):.0f}"
-        rows.append(row | {f"BrEaST's {len(elsewhere.base)}": elsewhere.change(name), "erased there": erased})
+        erased = [round(pool.tables[0][name].get(cleared, 0) * len(pool.base)) for pool in (breast, thyroid)]
+        row |= {f"BrEaST's {len(breast.base)}": breast.change(name), "erased there": erased[0]}
+        rows.append(row | {f"erased of DDTI's {len(thyroid.base)}": erased[1]})
     return table(rows)
 
 
 def draw(times: dict) -> None:
-    figure, handles = Figure(figsize=(11, 4.6), layout="constrained"), {}
-    for axes, (key, (title, tables)) in zip(figure.subplots(1, len(SETS)), SETS.items(), strict=True):
+    figure, handles = Figure(figsize=(13, 4.6), layout="constrained"), {}
+    for axes, (key, (title, tables)) in zip(figure.subplots(1, len(CHARTED)), CHARTED.items(), strict=True):
         pool = Pool(tables)
         axes.axhline(0, color="0.8", linewidth=1)
         for name in filter(pool.__contains__, MARKS):

@@ -19,13 +19,15 @@ import fapr_fast as fapr
 from benchmarks.methods.contenders import BASE, alone, contenders, fitted
 from fapr_fast import data, metrics, runs
 from fapr_fast.ops.precision import low_precision
+from fapr_fast.repair.confidence import is_drawn
 from fapr_fast.repair.scans import resize
 from fapr_fast.repair.specialists.losses import gross_miss
 
 RESULTS = Path(__file__).parents[1] / "results/methods"
 FOLDS = [f"breast{number}" for number in range(5)]
 TRUE_ROUTES = "dice with true routes"
-ADAPTED = ("reader", "compact", "fine-tuned")  # these are scored on BUSI too
+UNSPARED, CLEARED_UNSPARED = "dice, sparing none", "cleared, sparing none"
+ADAPTED = ("reader", "compact", "compact-unaugmented", "fine-tuned")  # these are scored on BUSI too
 ROUTES = ("routed", "missed", "rolled_back", "cleared")
 
 
@@ -68,12 +70,25 @@ def about_cases(path: Path, cases: list[data.Case]) -> dict:
     return about if twins is None else about | {"twin": twins.astype(int).tolist()}
 
 
-def on_busi(study: Path, base: str, contender: partial) -> dict:
-    return {"dice on BUSI": each_dice(contender, held_out(study, "busi"))}
+class Entry(NamedTuple):
+    """A contender in one table."""
+
+    study: Path
+    base: str
+    cases: list[data.Case]
+    contender: partial
+
+    @property
+    def folder(self) -> Path:
+        return self.contender.args[-1]
 
 
-def where_fitted(study: Path, base: str, contender: partial) -> dict:
-    return {"base where fitted": base_dice_in_training(study, base, contender.args[-1].resolve())}
+def on_busi(entry: Entry) -> dict:
+    return {"dice on BUSI": each_dice(entry.contender, held_out(entry.study, "busi"))}
+
+
+def where_fitted(entry: Entry) -> dict:
+    return {"base where fitted": base_dice_in_training(entry.study, entry.base, entry.folder.resolve())}
 
 
 @cache
@@ -84,10 +99,10 @@ def base_dice_in_training(study: Path, base: str, run: Path) -> float:
 
 
 @low_precision()
-def with_true_routes(study: Path, base: str, contender: partial) -> dict:
+def with_true_routes(entry: Entry) -> dict:
     """The most that a miss router could do: just the true gross misses take the recovery stage. No rollback."""
-    model, dice, routed = fitted(contender.args[-1]), [], 0
-    for case in held_out(study, "busi"):
+    model, dice, routed = fitted(entry.folder), [], 0
+    for case in entry.cases:
         truth = data.load_truth(case)[None]
         output = model.base_output(resize(data.load_image(case)[None], model.base.size))
         missed = gross_miss(resize(output.probability, truth.shape[2:]), truth)
@@ -97,17 +112,31 @@ def with_true_routes(study: Path, base: str, contender: partial) -> dict:
     return {TRUE_ROUTES: dice, "true misses": routed}
 
 
+@low_precision()
+def sparing_none(entry: Entry) -> dict:
+    """What the clearing would do if it went by the presence alone. Every scan is read."""
+    model, dice, cleared = fitted(entry.folder), [], 0
+    for case in entry.cases:
+        image = data.load_image(case)[None]
+        opinions = model.consensus.opinions(image, model.base_output(image))
+        repaired = model.consensus.stages(opinions._replace(spared=False)).states[-1]
+        dice.append(round(metrics.dice(repaired, data.load_truth(case)[None]).item(), 4))
+        cleared += bool(is_drawn(opinions.prior) & ~is_drawn(repaired))
+    return {UNSPARED: dice, CLEARED_UNSPARED: round(cleared / len(dice), 4)}
+
+
 class Table(NamedTuple):
     base: str
     scored_on: str
     rivals: bool = False
-    extras: tuple[tuple[str, Callable[[Path, str, partial], dict]], ...] = ()  # a contender, and more fields for it
+    extras: tuple[tuple[str, Callable[[Entry], dict]], ...] = ()  # a contender, and more fields for it
 
 
 TABLES = {
     "busi": Table("busi-base", "busi", rivals=True),
-    "normal": Table("busi-base", "normal"),
-    "normal-elsewhere": Table("busi-base", "breast"),
+    "normal": Table("busi-base", "normal", extras=(("reader", sparing_none),)),
+    "normal-elsewhere": Table("busi-base", "breast", extras=(("reader", sparing_none),)),
+    "normal-thyroid": Table("busi-base", "ddti", extras=(("reader", sparing_none),)),
     "ddti": Table("ddti-base", "ddti", rivals=True),
     **{
         fold: Table("busi-base", fold, rivals=True, extras=tuple((name, on_busi) for name in ADAPTED)) for fold in FOLDS
@@ -124,7 +153,8 @@ def score(study: Path, table: str) -> None:
     (base, on, rivals, extras), known = TABLES[table], read(table)
     cases = held_out(study, on)
     for name, contender in contenders(study, table, base).items():
-        folder = contender.args[-1]
+        entry = Entry(study, base, cases, contender)
+        folder = entry.folder
         is_run = (folder / runs.RECORD).exists()
         if name in known or not (is_run or name == BASE or rivals):
             continue
@@ -132,7 +162,7 @@ def score(study: Path, table: str) -> None:
         if name == BASE:
             line |= about_cases(study / f"{on}.csv", cases)
         for measure in (measure for owner, measure in extras if owner == name):
-            line |= measure(study, base, contender)
+            line |= measure(entry)
         if (folder / "history.csv").exists():
             line["training_seconds"] = round(pd.read_csv(folder / "history.csv").seconds.sum())
         with (RESULTS / f"{table}.jsonl").open("a") as file:

@@ -16,19 +16,20 @@ also_score() { mkdir -p "$study/runs/$2" && ln -sfn "../$1" "$study/runs/$2/$(ba
 # Fine-tuning gets the epochs that take about as long as the default fit.
 for set in busi ddti; do
   fit "$set" "$set-base" "$set/reader"
-  fine_tune "$set" "$set-base" "tuned/$set" 5
+  fine_tune "$set" "$set-base" "tuned/$set" 7
+  fit "$set" "$set-base" "$set/compact" --preset compact
+  train "$set" "$set-base-second" --arch unet --encoder tu-resnet18 --pretrained --epochs 26 --set warmup=0.3 --seed 3407
 done
-unet=(--arch unet --encoder tu-resnet18 --pretrained --epochs 26 --set warmup=0.3)
-train busi busi-base-second "${unet[@]}"
-train ddti ddti-base-second "${unet[@]}" --seed 3407
 
 fit normal busi-base normal/reader
 also_score normal/reader normal-elsewhere
+also_score normal/reader normal-thyroid
 
 for fold in breast{0..4}; do
   fit "$fold" busi-base "$fold/reader"
   fine_tune "$fold" busi-base "tuned/$fold" 15
   fit "$fold" busi-base "$fold/compact" --preset compact
+  fit "$fold" busi-base "$fold/compact-unaugmented" --preset compact --set augment=false
 done
 
 ablate() { fit ablations busi-base "ablations/$1" --preset compact "${@:2}"; }

@@ -14,7 +14,7 @@ from benchmarks.methods.score import RESULTS, TABLES, held_out
 from fapr_fast import data
 
 TIMES = RESULTS / "times.json"
-TIMED_TABLES = {"busi": "busi", "ddti": "ddti", "breast": "breast0"}
+TIMED_TABLES = {"busi": "busi", "ddti": "ddti", "breast": "breast0", "ukan": "ukan"}
 SCANS, ROUNDS = 32, 3
 
 

@@ -74,13 +74,12 @@ def normal_scans() -> str:
         (DEFAULT, DEFAULT, "dice", "cleared"),
         ("the same, sparing no scan", DEFAULT, UNSPARED, CLEARED_UNSPARED),
     ):
-        home, breast, thyroid = (Pool([f"normal{end}"], scores=scores) for end in ("", "-elsewhere", "-thyroid"))
+        home, elsewhere = Pool(["normal"], scores=scores), Pool(["normal-elsewhere"], scores=scores)
         normal = home.joined(name, scores)[~home.chosen]
         row = {"fitted with normal scans": label, f"normal scans drawn on, of {len(normal)}": (normal < 1).sum()}
         row |= {f"BUSI's {len(home.base)} lesions": home.change(name), "easy": home.strata(name)["easy"]}
-        erased = [round(pool.tables[0][name].get(cleared, 0) * len(pool.base)) for pool in (breast, thyroid)]
-        row |= {f"BrEaST's {len(breast.base)}": breast.change(name), "erased there": erased[0]}
-        rows.append(row | {f"erased of DDTI's {len(thyroid.base)}": erased[1]})
+        erased = round(elsewhere.tables[0][name].get(cleared, 0) * len(elsewhere.base))
+        rows.append(row | {f"BrEaST's {len(elsewhere.base)}": elsewhere.change(name), "erased there": erased})
     return table(rows)
 
 

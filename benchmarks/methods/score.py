@@ -136,7 +136,6 @@ TABLES = {
     "busi": Table("busi-base", "busi", rivals=True),
     "normal": Table("busi-base", "normal", extras=(("reader", sparing_none),)),
     "normal-elsewhere": Table("busi-base", "breast", extras=(("reader", sparing_none),)),
-    "normal-thyroid": Table("busi-base", "ddti", extras=(("reader", sparing_none),)),
     "ddti": Table("ddti-base", "ddti", rivals=True),
     **{
         fold: Table("busi-base", fold, rivals=True, extras=tuple((name, on_busi) for name in ADAPTED)) for fold in FOLDS

@@ -23,7 +23,6 @@ done
 
 fit normal busi-base normal/reader
 also_score normal/reader normal-elsewhere
-also_score normal/reader normal-thyroid
 
 for fold in breast{0..4}; do
   fit "$fold" busi-base "$fold/reader"

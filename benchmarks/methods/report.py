@@ -72,7 +72,7 @@ def normal_scans() -> str:
     for label, name, scores, cleared in (
         (BASE, BASE, "dice", "cleared"),
         (DEFAULT, DEFAULT, "dice", "cleared"),
-        ("the same, sparing no scan", DEFAULT, UNSPARED, CLEARED_UNSPARED),
+        ("the same, reading all and sparing none", DEFAULT, UNSPARED, CLEARED_UNSPARED),
     ):
         home, elsewhere = Pool(["normal"], scores=scores), Pool(["normal-elsewhere"], scores=scores)
         normal = home.joined(name, scores)[~home.chosen]

@@ -25,7 +25,7 @@ def one_by_one(contender, images):
 
 @torch.no_grad()
 def milliseconds(study: Path, table: str) -> dict[str, list[float]]:
-    cases = held_out(study, table)
+    cases = held_out(study, TABLES[table].scored_on)
     images = [data.load_image(cases[index * len(cases) // SCANS])[None] for index in range(SCANS)]
     found = contenders(study, table, TABLES[table].base)
     jobs = {name: partial(one_by_one, each, images) for name, each in found.items()}

@@ -24,6 +24,7 @@ from fapr_fast.repair.reader.dinov2 import DINOv2
 from fapr_fast.repair.reader.vote import ANY_LOOK, Opinions
 from fapr_fast.repair.result import Result
 from fapr_fast.training import loop
+from fapr_fast.training.reader import task
 from fapr_fast.training.reader.task import affordable_presence, proven_best, routing_threshold
 
 
@@ -168,6 +169,16 @@ def test_without_normal_scans_nothing_is_ever_cleared(toy, cases, quick_fit):
     model = toy.reader_model()
     quick_fit(model, [case for case in cases if load_truth(case).any()], **toy.FROM_SCRATCH)
     assert model.consensus.least_presence == 0
+
+
+def test_routing_does_not_take_a_spared_scan_for_a_cleared_one(toy, quick_fit, tmp_path, monkeypatch):
+    cases, changes = fapr.read_cases(write_phantoms(tmp_path / "phantoms", 20, 32, seed=2, normal_share=0.4)), []
+    monkeypatch.setattr(task, "LOOK_MARGIN", 0.0)  # spares every scan
+    monkeypatch.setattr(task, "affordable_presence", lambda *_: 1.0)
+    monkeypatch.setattr(task, "routing_threshold", lambda _, change: changes.append(change) or 1.0)
+    for least_presence in 0.0, 1.0:
+        quick_fit(toy.reader_model(), cases, least_presence=least_presence, **toy.FROM_SCRATCH)
+    assert changes[0].min() < 1 and torch.equal(*changes)
 
 
 def test_it_resumes_to_the_same_weights(toy, cases, quick_fit, same_weights, tmp_path, monkeypatch):

@@ -114,6 +114,7 @@ class ReaderTask(MethodTask):
 
     def calibrate(self, dataset: Dataset) -> None:
         self.round_as_stored()
+        self.measure_normal_look(dataset)
         consensus, rows = self.model.consensus, []
         shares = consensus.share.item(), *SHARES  # another has to prove itself against the one that the run began with
         for batch in dataset.batches(dataset.val, "calibration"):
@@ -126,14 +127,19 @@ class ReaderTask(MethodTask):
                 [candidate.amax(PIXELS) >= MASK_THRESHOLD for candidate in maps],
                 presence,
             )
-            rows.append((has_lesion, soft_dice(opinions.prior), *(torch.stack(each, 1) for each in for_each_share)))
-        lesion, sureness, dice, *of_shares = (torch.cat(column).cpu() for column in zip(*rows, strict=True))
+            for_all_shares = has_lesion, soft_dice(opinions.prior), opinions.spared
+            rows.append((*for_all_shares, *(torch.stack(each, 1) for each in for_each_share)))
+        lesion, sureness, spared, dice, *of_shares = (torch.cat(column).cpu() for column in zip(*rows, strict=True))
         best = proven_best(dice[lesion])
         change, drawn, presences = (column[:, best] for column in of_shares)
         consensus.share.fill_(shares[best])
+        # Spared lesions count here too, since `ready` clears by this threshold and spares none.
         consensus.least_presence.clamp_(max=affordable_presence(presences[lesion], drawn[lesion], sureness[lesion] > 0))
-        cleared = drawn & (presences < consensus.least_presence.item())
+        cleared = drawn & ~spared & (presences < consensus.least_presence.item())
         consensus.read_below.fill_(routing_threshold(sureness, change.where(~cleared, (sureness > 0).float())))
+
+    def measure_normal_look(self, dataset: Dataset) -> None:
+        consensus = self.model.consensus
         if normal := normal_in_training(dataset):
             batches = dataset.batches(normal, "normal scans", outputs=False)
             looks = torch.cat([consensus.reader(batch.images)[2] for batch in batches])
